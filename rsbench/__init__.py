@@ -1,0 +1,54 @@
+"""rsbench: adversarial robustness of classifiers that model their own uncertainty.
+
+The names in ``__all__`` are the public API. They load on first use, so that importing rsbench is quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rsbench.core.classifier import Prediction
+    from rsbench.core.errors import InputError
+    from rsbench.core.focal_sets import FocalSets
+    from rsbench.models.random_sets import BeliefHead, MassHead
+    from rsbench.report.tables import Results
+    from rsbench.runs.evaluate import evaluate
+    from rsbench.runs.focal_file import load_focal_sets
+    from rsbench.runs.stages import attack, budget, load_model, run, train
+    from rsbench.runs.verification import verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "BeliefHead",
+    "FocalSets",
+    "InputError",
+    "MassHead",
+    "Prediction",
+    "Results",
+    "attack",
+    "budget",
+    "evaluate",
+    "load_focal_sets",
+    "load_model",
+    "run",
+    "train",
+    "verify",
+]
+_HOMES = {
+    "core.classifier": ["Prediction"],
+    "core.errors": ["InputError"],
+    "core.focal_sets": ["FocalSets"],
+    "models.random_sets": ["BeliefHead", "MassHead"],
+    "report.tables": ["Results"],
+    "runs.evaluate": ["evaluate"],
+    "runs.focal_file": ["load_focal_sets"],
+    "runs.stages": ["attack", "budget", "load_model", "run", "train"],
+    "runs.verification": ["verify"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"rsbench.{module}"), name)
+    raise AttributeError(f"module 'rsbench' has no attribute {name!r}")

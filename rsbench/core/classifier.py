@@ -1,0 +1,130 @@
+"""What every model under test looks like to the attacks, the judge and the metrics."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rsbench.core.compute import as_float64, full_precision
+from rsbench.core.seeds import derive_seed
+
+DEFAULT_DRAWS = 16
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A model's answer for a batch."""
+
+    log_probs: Tensor
+    """[B, N]."""
+    uncertainty: dict[str, Tensor]
+    """Named scores, each [B]. Higher always means less sure."""
+    raw: Tensor
+    """[B, ...]: the head's outputs, before any squashing."""
+
+    @property
+    def classes(self) -> Tensor:
+        """[B]: the most probable class, or −1 where there is a tie or a NaN."""
+        return decide(self.log_probs)
+
+
+def decide(log_probs: Tensor) -> Tensor:
+    """[B]: the class that is strictly the most probable, else −1, which equals no label."""
+    top, classes = log_probs.max(1)
+    alone = (log_probs == top[:, None]).sum(1) == 1  # a NaN makes ``top`` NaN, which equals nothing
+    return torch.where(alone, classes, -1)
+
+
+def lead(scores: Tensor, labels: Tensor) -> Tensor:
+    """[B]: the best rival's score less the true class's. From 0 up the answer is wrong; NaN stays NaN."""
+    truth = labels[:, None]
+    return scores.scatter(1, truth, -torch.inf).amax(1) - scores.gather(1, truth)[:, 0]
+
+
+def safe_log(probs: Tensor) -> Tensor:
+    return probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
+
+
+def entropy(log_probs: Tensor) -> Tensor:
+    return torch.special.entr(log_probs.exp()).sum(-1)
+
+
+def deployed_draws(count: int) -> list[int]:
+    """The seeds of the draws that define a random model's decision. They are even; attacks use odd ones."""
+    return [derive_seed("deployed", k) & ~1 for k in range(count)]
+
+
+def attack_draws(count: int, generator: torch.Generator) -> list[int]:
+    """Fresh seeds, never among the deployed ones."""
+    return [seed | 1 for seed in torch.randint(2**62, (count,), generator=generator).tolist()]
+
+
+class Classifier(nn.Module):
+    """Pixels in [0, 1] to raw head outputs, and the ways to read those. The defaults read them as logits.
+
+    The readers take ``raw`` in any floating-point type and keep it: attacks follow float32, and the
+    judge decides in float64.
+    """
+
+    n_classes: int
+    random = False
+    """Whether the outputs depend on the draws."""
+    depends_on_batch = False
+    """Whether a sample's outputs depend on its neighbours or its place; the judge then sees it alone."""
+
+    def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
+        """[B, C, H, W] to raw outputs [B, ...]. A random model makes one draw for each seed in ``draws``."""
+        raise NotImplementedError
+
+    def log_probs(self, raw: Tensor) -> Tensor:
+        """[B, N]."""
+        return raw.log_softmax(1)
+
+    def class_scores(self, raw: Tensor) -> Tensor:
+        """[B, N]: scores that rank the classes as the model does, but do not saturate."""
+        return raw
+
+    def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
+        """[B]: the model's own training loss."""
+        return F.nll_loss(self.log_probs(raw), labels, reduction="none")
+
+    def uncertainty(self, raw: Tensor) -> dict[str, Tensor]:
+        return {"entropy": entropy(self.log_probs(raw))}
+
+    @torch.no_grad()
+    def predict(self, x: Tensor, draws: int = DEFAULT_DRAWS) -> Prediction:
+        """The deployed model's answer: the network in full precision, the head and scores in float64."""
+        raw = self.deployed_outputs(x, draws)
+        return Prediction(self.log_probs(raw), self.uncertainty(raw), raw)
+
+    @torch.no_grad()
+    def deployed_outputs(self, x: Tensor, draws: int = DEFAULT_DRAWS) -> Tensor:
+        seeds = deployed_draws(draws) if self.random else []
+        with full_precision(x.device):
+            parts = x.split(1) if self.depends_on_batch else [x]
+            return as_float64(torch.cat([self(part, seeds) for part in parts]))
+
+
+class SampledClassifier(Classifier):
+    """A model whose raw outputs are logits [B, S, N] of S members or draws; it predicts their mean softmax."""
+
+    def log_probs(self, raw: Tensor) -> Tensor:
+        return raw.log_softmax(2).logsumexp(1) - math.log(raw.shape[1])
+
+    def class_scores(self, raw: Tensor) -> Tensor:
+        # The log of the mean probability follows the one member that is nearest to each class, and stalls
+        # once that member is sure. Mean logits keep pulling on all of them.
+        return raw.mean(1)
+
+    def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(raw.transpose(1, 2), labels[:, None].expand(raw.shape[:2]), reduction="none").mean(1)
+
+    def uncertainty(self, raw: Tensor) -> dict[str, Tensor]:
+        total, expected = (
+            entropy(self.log_probs(raw)),
+            torch.stack([entropy(self.log_probs(one)) for one in raw.split(1, dim=1)]).mean(0),
+        )
+        return {"entropy": total, "expected_entropy": expected, "mutual_information": total - expected}

@@ -1,0 +1,96 @@
+"""Where and how a network runs: the device, its precision, and batches that shrink when memory runs out."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rsbench.core.errors import InputError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def resolve_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, present in available.items() if present)
+    if not available[name]:
+        raise InputError(f"PyTorch finds no {name} device on this machine. Use --device cpu or --device auto.")
+    return torch.device(name)
+
+
+def as_float64(tensor: Tensor) -> Tensor:
+    """The tensor in float64; MPS has no such type, so there it moves to the CPU."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No autocast and no TF32, and cuDNN kernels that give the same result each time."""
+    backends = torch.backends
+    kinds = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]  # type: ignore[attr-defined]
+    before = [kind.fp32_precision for kind in kinds]
+    try:
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        with repeatable_kernels(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for kind, precision in zip(kinds, before, strict=True):
+            kind.fp32_precision = precision
+
+
+@contextmanager
+def repeatable_kernels() -> Iterator[None]:
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.deterministic
+    cudnn.benchmark, cudnn.deterministic = False, True
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = before
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA raises a class of its own; MPS and some CUDA libraries raise a RuntimeError that says so."""
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and "out of memory" in str(error)
+    )
+
+
+@dataclass
+class Batcher:
+    """Runs work in batches of ``size``, which halves for good whenever the device runs out of memory."""
+
+    size: int
+    shrunk_from: list[int] = field(default_factory=list)
+
+    def retry(self, work: Callable[[], T]) -> T:
+        """Call ``work``, which reads ``size``, until it fits."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self.size == 1:
+                    raise
+            self.shrunk_from.append(self.size)
+            self.size //= 2
+            log.warning("Out of device memory: going on with batches of %d.", self.size)
+
+    def map(self, function: Callable[..., tuple[Tensor, ...]], *columns: Tensor) -> tuple[Tensor, ...]:
+        """Apply ``function`` to equal slices of the columns, and join each of its results in order."""
+        parts: list[tuple[Tensor, ...]] = []
+        done = 0
+
+        def next_part() -> tuple[Tensor, ...]:
+            return function(*(column[done : done + self.size] for column in columns))
+
+        while done < len(columns[0]):
+            parts.append(self.retry(next_part))
+            done += self.size
+        return parts[0] if len(parts) == 1 else tuple(torch.cat(pieces) for pieces in zip(*parts, strict=True))

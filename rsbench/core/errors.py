@@ -1,0 +1,22 @@
+"""The one exception that means "the input is wrong", and a helper for its messages."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message gives the cause and the remedy; the command line exits with status 2."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str], other: str = "") -> InputError:
+    """The error for a name that is not among ``known``; ``other`` describes further accepted forms."""
+    names = list(known)
+    close = difflib.get_close_matches(name.lower(), names, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+    return InputError(f"Unknown {kind} {name!r}.{guess} Choose from {listed}{f', or {other}' if other else ''}.")
+
+
+def summary(error: BaseException) -> str:
+    """Another library's exception on one line, to quote inside a message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(": .")

@@ -1,0 +1,1 @@
+"""One loader for each source of data; all give the same `Dataset`."""

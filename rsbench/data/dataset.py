@@ -1,0 +1,140 @@
+"""Labelled images, in splits that decode only the rows that are asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsbench.core.digest import digest
+from rsbench.core.errors import InputError
+from rsbench.core.threat import Domain
+
+MAX_SPLIT_BYTES = 16 * 2**30
+MAX_CLASSES = 50_000
+VALIDATION_SHARE = 0.1
+TEST_SHARE = 0.2
+_ORDER_SEED = 0  # NumPy's RandomState keeps its stream across versions, so splits never move
+
+
+def as_pixels(images: Tensor, device: torch.device | None = None) -> Tensor:
+    """Stored images as float32 in [0, 1]."""
+    images = images.to(device)
+    return images.float().div_(255) if images.dtype == torch.uint8 else images
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some rows of a source. ``split[a:b]`` is again a split, and costs nothing."""
+
+    index: np.ndarray
+    """[n]: each sample's row in its source."""
+    labels: Tensor
+    """[n] int64."""
+    read: Callable[[np.ndarray], Tensor]
+    """Rows of the source to images [n, C, H, W]: uint8, or float32 if they fall between grey levels."""
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Split":
+        return Split(self.index[rows], self.labels[rows], self.read)
+
+    def images(self) -> Tensor:
+        return self.read(self.index)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the pixels and labels. Computing it decodes, and so checks, every image."""
+        chunk = 1024
+        return digest([self.labels, *(digest(self[k : k + chunk].images()) for k in range(0, len(self), chunk))])
+
+    def in_memory(self) -> "Split":
+        """The same split, decoded once, for when it will be read many times."""
+        rows = np.sort(self.index)
+        images = self.read(rows)
+        return replace(self, read=lambda wanted: images[np.searchsorted(rows, wanted)])
+
+    def shuffled(self) -> "Split":
+        return self[np.random.RandomState(_ORDER_SEED).permutation(len(self))]
+
+    def rank_in_class(self) -> np.ndarray:
+        """[n]: each sample's place, from 0, in a fixed random order of its class."""
+        labels = self.labels.numpy()
+        order = np.lexsort((np.random.RandomState(_ORDER_SEED).permutation(len(self)), labels))
+        ranks = np.empty(len(self), dtype=np.int64)
+        ranks[order] = np.arange(len(self)) - np.searchsorted(labels[order], labels[order])
+        return ranks
+
+    def hold_out(self, share: float) -> tuple["Split", "Split"]:
+        """(the rest, a fixed ``share`` of each class). A class of two or more appears on both sides."""
+        labels = self.labels.numpy()
+        counts = np.bincount(labels)
+        held = np.minimum(np.maximum(np.round(counts * share), 1), counts - 1)
+        is_held = self.rank_in_class() < held[labels]
+        return self[np.flatnonzero(~is_held)], self[np.flatnonzero(is_held)]
+
+
+def make_split(labels: Tensor, read: Callable[[np.ndarray], Tensor]) -> Split:
+    """All rows in their own order, unless that goes class by class: the first N would then be one class."""
+    split = Split(np.arange(len(labels)), labels, read)
+    n_present = len(labels.unique())
+    grouped = 1 < n_present == len(labels.unique_consecutive()) < len(labels)
+    return split.shuffled() if grouped else split
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    test: Split
+    train: Split | None = None
+    validation: Split | None = None
+    declared_classes: tuple[str, ...] | None = None
+    """The class names, if the source gives them. Otherwise the labels seen may be only some of the classes."""
+    domain: Domain = field(default_factory=Domain)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """(C, H, W)."""
+        return tuple(self.test[:1].images().shape[1:])
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...]:
+        splits = [split for split in (self.test, self.train, self.validation) if split]
+        largest = max(int(split.labels.max()) for split in splits)
+        return self.declared_classes or tuple(str(k) for k in range(largest + 1))
+
+    @property
+    def n_classes(self) -> int:
+        return len(self.class_names)
+
+    def for_training(self, limit: int | None = None) -> tuple[Split, Split]:
+        """(the first ``limit`` training samples, the validation split, which nothing trains on)."""
+        if self.train is None:
+            raise InputError(
+                f"{self.name} has only a test split, and competitors need training data. Add x_train and "
+                "y_train (or a train/ folder), or attack a trained model with --model FILE.py:factory."
+            )
+        train, validation = (self.train, self.validation) if self.validation else self.train.hold_out(VALIDATION_SHARE)
+        train = train[:limit]
+        if len(train.labels.unique()) < 2 or not validation:
+            raise InputError(
+                f"Training needs two or more classes and some samples to hold out, but {self.name} gives "
+                f"{len(train)} training samples of {len(train.labels.unique())} classes. Use more samples."
+            )
+        for name, split in (("training", train), ("validation", validation)):
+            if (shape := tuple(split[:1].images().shape[1:])) != self.shape:
+                raise InputError(
+                    f"The {name} images of {self.name} have shape {shape} (C, H, W), but the test images "
+                    f"have {self.shape}. Save all splits at one size."
+                )
+        return train, validation
+
+    def with_test_held_out(self) -> "Dataset":
+        """For a source that comes as one pile: most of it to train on, and the rest as the test split."""
+        train, test = self.test.hold_out(TEST_SHARE)
+        if not test:
+            raise InputError(f"{self.name} has one image a class, which is too few to train on. Add more.")
+        return replace(self, train=train, test=test)

@@ -1,0 +1,33 @@
+"""From the value of ``--data`` to a `Dataset`."""
+
+from pathlib import Path
+
+from rsbench.core.errors import InputError, unknown
+from rsbench.data.dataset import Dataset
+from rsbench.data.folders import load_folder
+from rsbench.data.named import DOWNLOADS, load_digits, load_download
+from rsbench.data.npz import load_npz
+
+NAMES = ("digits", *DOWNLOADS)
+
+
+def data_name(source: str) -> str:
+    """What tables and the default run folder call the data."""
+    path = Path(source)
+    return path.stem if path.suffix.lower() == ".npz" else path.name
+
+
+def load_dataset(source: str, root: Path = Path("data"), for_training: bool = True) -> Dataset:
+    """``source`` is a name or a path; a name wins over a folder of that name, which is then ``./name``."""
+    if source == "digits":
+        return load_digits()
+    if source in DOWNLOADS:
+        return load_download(source, root, for_training)
+    path = Path(source)
+    if path.is_dir():
+        return load_folder(path, for_training)
+    if not path.exists():
+        raise unknown("data", source, NAMES, "give the path of an existing .npz file or folder")
+    if path.suffix.lower() != ".npz":
+        raise InputError(f"Cannot use {path} as data. Give an .npz file, or a folder of class folders.")
+    return load_npz(path)

@@ -1,0 +1,94 @@
+"""An ``.npz`` file with Keras's keys or MedMNIST's. A split's images are read when first needed."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from rsbench.core.errors import InputError, summary
+from rsbench.data.arrays import channels_first, checked_images, checked_labels
+from rsbench.data.dataset import MAX_SPLIT_BYTES, Dataset, Split, make_split
+
+_KEYS = {
+    "train": [("x_train", "y_train"), ("train_images", "train_labels")],
+    "validation": [("x_val", "y_val"), ("x_valid", "y_valid"), ("val_images", "val_labels")],
+    "test": [("x_test", "y_test"), ("test_images", "test_labels")],
+}
+
+
+def load_npz(path: Path) -> Dataset:
+    with _opened(path) as archive:
+        members = {Path(entry.filename).stem.lower(): entry for entry in archive.infolist()}
+    splits = {
+        role: _split(path, members, images, labels)
+        for role, spellings in _KEYS.items()
+        for images, labels in spellings
+        if images in members
+    }
+    if "test" not in splits:
+        raise InputError(
+            f"{path} has no test split: its keys are {', '.join(members) or 'none'}. "
+            "Save x_test and y_test (or test_images and test_labels)."
+        )
+    names = _class_names(path, members["class_names"], splits) if "class_names" in members else None
+    return Dataset(path.stem, splits["test"], splits.get("train"), splits.get("validation"), names)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, MemoryError) as error:
+        pickled = "allow_pickle" in str(error)
+        remedy = (
+            "It holds Python objects, which are never unpickled: save arrays of numbers or strings."
+            if pickled
+            else "It may be a web page or a cut-off download: fetch it again, or save it with numpy.savez."
+        )
+        raise InputError(f"Cannot read {path} as an .npz file ({summary(error)}). {remedy}") from error
+
+
+def _array(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
+    if member.file_size > MAX_SPLIT_BYTES:
+        raise InputError(
+            f"{member.filename} in {path} unpacks to {member.file_size / 2**30:.0f} GiB; the limit is "
+            f"{MAX_SPLIT_BYTES // 2**30} GiB. Save it as uint8, or save fewer images."
+        )
+    with _opened(path) as archive, archive.open(member.filename) as stream:
+        return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _split(path: Path, members: dict[str, zipfile.ZipInfo], images_key: str, labels_key: str) -> Split:
+    if labels_key not in members:
+        raise InputError(f"{path} has {images_key} but no {labels_key}. Save the labels under that key.")
+    labels = checked_labels(_array(path, members[labels_key]), f"{labels_key} in {path.name}")
+
+    @cache
+    def images() -> Tensor:
+        name = f"{images_key} in {path.name}"
+        array = channels_first(_array(path, members[images_key]), name)
+        if len(array) != len(labels):
+            raise InputError(
+                f"{name} has {len(array)} images, but {labels_key} has {len(labels)} labels. Save one for each."
+            )
+        return checked_images(array, name)
+
+    return make_split(labels, lambda rows: images()[rows].contiguous())
+
+
+def _class_names(path: Path, member: zipfile.ZipInfo, splits: dict[str, Split]) -> tuple[str, ...]:
+    array = _array(path, member).reshape(-1).tolist()
+    names = tuple(name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in array)
+    largest = max(int(split.labels.max()) for split in splits.values())
+    if largest >= len(names):
+        raise InputError(
+            f"{path} has {len(names)} class_names, but its labels reach {largest}. "
+            "Number the classes from 0, and name each."
+        )
+    return names
