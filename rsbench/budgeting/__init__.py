@@ -1,0 +1,1 @@
+"""From a trained network's features to the sets of classes that it tends to mix up."""

@@ -1,0 +1,1 @@
+"""Backbones, one competitor a file, and the loading of a user's own model."""

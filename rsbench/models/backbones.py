@@ -1,0 +1,131 @@
+"""Feature extractors: pixels in [0, 1] to a vector, with the normalisation inside."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rsbench.core.errors import InputError, summary, unknown
+
+RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+NAMES = ("small-cnn", "fast-cifar", *RESNETS)
+
+
+class Standardise(nn.Module):
+    """(x − mean) / std for each channel. The two are buffers, so they travel with the weights."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class Backbone(nn.Module):
+    """The network called ``name``, untrained, for images of ``shape`` (C, H, W). It gives [B, width]."""
+
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.standardise = Standardise([0.0] * shape[0], [1.0] * shape[0])
+        self.net = _network(name, shape)
+        try:
+            with torch.no_grad():
+                self.width: int = self.eval()(torch.zeros(2, *shape)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"The backbone {name} cannot take images of shape {shape} ({summary(error)}). Choose another."
+            ) from error
+        self.train()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(self.standardise(x))
+
+
+def default_backbone(shape: tuple[int, ...]) -> str:
+    channels, height, width = shape
+    return "fast-cifar" if channels > 1 and min(height, width) >= 16 else "small-cnn"
+
+
+def check_timm_name(name: str) -> None:
+    try:
+        import timm
+    except ImportError as error:
+        raise InputError("timm is not installed. In the rsbench folder run: pip install '.[timm]'") from error
+    if not timm.is_model(name):
+        raise InputError(f"timm has no model called {name!r}. timm.list_models() gives the names.")
+
+
+def timm_model(name: str, **arguments: object) -> nn.Module:
+    """``timm.create_model``, with a wrong name or a failed download as bad input."""
+    check_timm_name(name)
+    import timm
+
+    try:
+        return timm.create_model(name, **arguments)
+    except Exception as error:  # the hub client's errors share no base class with timm's
+        raise InputError(
+            f"Cannot create timm:{name} ({summary(error)}). Check the name. If the download failed, run "
+            f"'hf download timm/{name}' on a machine with a network and copy ~/.cache/huggingface here."
+        ) from error
+
+
+def _network(name: str, shape: tuple[int, ...]) -> nn.Module:
+    if name == "small-cnn":
+        return _small_cnn(*shape)
+    if name == "fast-cifar":
+        return _fast_cifar(shape[0])
+    if name in RESNETS:
+        return _resnet(name, *shape)
+    if name.startswith("timm:"):
+        return _timm_backbone(name.removeprefix("timm:"), *shape)
+    raise unknown("backbone", name, NAMES, "timm:NAME")
+
+
+def _small_cnn(channels: int, height: int, width: int) -> nn.Module:
+    """Two 5×5 convolutions and dense layers of 1024 and 512, with nothing that regularises."""
+    padding = 0 if min(height, width) >= 24 else 2
+    layers: list[nn.Module] = []
+    for before, after in ((channels, 16), (16, 32)):
+        layers += [nn.Conv2d(before, after, 5, padding=padding), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        height, width = ((side + 2 * padding - 4 + 1) // 2 for side in (height, width))
+    while height * width > 64:  # keeps the first dense layer small for large images
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        height, width = (height + 1) // 2, (width + 1) // 2
+    dense = [nn.Linear(32 * height * width, 1024), nn.ReLU(), nn.Linear(1024, 512), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), *dense)
+
+
+def _fast_cifar(channels: int) -> nn.Module:
+    """A patch layer, then three stages of two convolutions that pool early, where pixels are dearest."""
+    layers: list[nn.Module] = [nn.Conv2d(channels, 24, 3, padding=1), nn.GELU()]
+    for before, after in ((24, 64), (64, 128), (128, 256)):
+        layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True)]
+        layers += [nn.BatchNorm2d(after), nn.GELU()]
+        layers += [nn.Conv2d(after, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.GELU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def _resnet(name: str, channels: int, height: int, width: int) -> nn.Module:
+    from torchvision import models
+
+    net = models.get_model(name)
+    net.fc = nn.Identity()
+    if max(height, width) <= 64:  # the usual CIFAR stem: ImageNet's would shrink the image fourfold at once
+        net.conv1, net.maxpool = nn.Conv2d(channels, 64, 3, padding=1, bias=False), nn.Identity()
+    elif channels != 3:
+        net.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+    return net
+
+
+def _timm_backbone(name: str, channels: int, height: int, width: int) -> nn.Module:
+    net = timm_model(name, num_classes=0, in_chans=channels)
+    config = getattr(net, "pretrained_cfg", {})
+    smallest = config["input_size"] if config.get("fixed_input_size") else config.get("min_input_size")
+    if smallest and (config.get("fixed_input_size") or min(height, width) < smallest[1]):
+        return nn.Sequential(nn.Upsample(tuple(smallest[1:]), mode="bilinear"), net)
+    return net

@@ -1,0 +1,120 @@
+"""``bnn``: mean-field variational weights, trained on the ELBO by local reparameterisation (Kingma et al. 2015)."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rsbench.core.classifier import SampledClassifier
+from rsbench.core.seeds import make_generator
+from rsbench.models.competitor import Blueprint, HeadOnBackbone, Options
+
+_REMEMBERED_VALUES = 2**26  # of noise; drawing it costs more than a small batch's forward pass
+
+
+class VariationalOptions(Options):
+    layers: Literal["all", "head"] = "all"
+    """Which convolutions and dense layers are variational."""
+    prior_std: PositiveFloat = 0.1
+    initial_std: PositiveFloat = 0.01
+    kl_weight: NonNegativeFloat = 0.1
+    """1 is the plain ELBO; less tempers the posterior, as is usual for networks with more weights than data."""
+
+
+class Variational(nn.Module):
+    """A convolution or dense layer with a Gaussian for each weight. Its bias stays a point estimate."""
+
+    def __init__(self, layer: nn.Conv2d | nn.Linear, initial_std: float) -> None:
+        super().__init__()
+        self.mean = layer
+        self.log_std = nn.Parameter(torch.full_like(layer.weight, math.log(initial_std)))
+        self.noise: Tensor | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        """The weights of the current draw. Some networks read a layer's weights instead of calling it."""
+        noise = torch.randn_like(self.log_std) if self.noise is None else self.noise
+        return torch.addcmul(self.mean.weight, self.log_std.exp(), noise)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.mean.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.noise is not None:
+            return self._apply_weights(x, self.weight, self.bias)
+        mean = self.mean(x)
+        with torch.autocast(x.device.type, enabled=False):  # variances underflow in half precision
+            variance = self._apply_weights(x.float().square(), (2 * self.log_std).exp(), None)
+        return torch.addcmul(mean, (variance.relu() + 1e-12).sqrt(), torch.randn_like(variance))
+
+    def _apply_weights(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(self.mean, nn.Conv2d):
+            return self.mean._conv_forward(x, weight, bias)
+        return F.linear(x, weight, bias)
+
+    def kl(self, prior_std: float) -> Tensor:
+        """KL[N(μ, σ²) ‖ N(0, prior_std²)], summed over the weights."""
+        spread = (2 * self.log_std).exp().sum() + self.mean.weight.square().sum()
+        constant = self.log_std.numel() * (math.log(prior_std) - 0.5)
+        return spread / (2 * prior_std**2) - self.log_std.sum() + constant
+
+
+def _make_variational(module: nn.Module, initial_std: float) -> None:
+    for name, child in module.named_children():
+        # Subclasses have a forward pass of their own, which the wrapper would lose.
+        if type(child) is nn.Conv2d or type(child) is nn.Linear:
+            setattr(module, name, Variational(child, initial_std))
+        else:
+            _make_variational(child, initial_std)
+
+
+class BNN(HeadOnBackbone, SampledClassifier):
+    """Each draw is one set of weights for the whole batch, so no sample's answer depends on the others."""
+
+    name = "bnn"
+    options_type = VariationalOptions
+    random = True
+
+    def __init__(self, blueprint: Blueprint, options: VariationalOptions) -> None:
+        super().__init__(blueprint, options)
+        if options.layers == "all":
+            _make_variational(self.backbone, options.initial_std)
+        self.layers = [module for module in self.modules() if isinstance(module, Variational)]
+        self._noises: dict[int, list[Tensor]] = {}
+
+    def build_head(self, width: int, blueprint: Blueprint) -> Variational:
+        return Variational(nn.Linear(width, blueprint.n_classes), self.options.initial_std)
+
+    def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
+        if not draws:
+            return self.head(self.backbone(x))[:, None]
+        shared = self.backbone(x) if self.options.layers == "head" else None
+        logits = []
+        try:
+            for seed in draws:
+                for layer, noise in zip(self.layers, self._noise(seed), strict=True):
+                    layer.noise = noise.to(x.device)
+                logits.append(self.head(self.backbone(x) if shared is None else shared))
+        finally:
+            for layer in self.layers:
+                layer.noise = None
+        return torch.stack(logits, dim=1)
+
+    def _noise(self, seed: int) -> list[Tensor]:
+        noise = self._noises.pop(seed, None)
+        if noise is None:
+            generator = make_generator(seed)
+            noise = [torch.randn(layer.log_std.shape, generator=generator) for layer in self.layers]
+        self._noises[seed] = noise  # most recently used last
+        if len(self._noises) * sum(part.numel() for part in noise) > _REMEMBERED_VALUES:
+            del self._noises[next(iter(self._noises))]
+        return noise
+
+    def training_loss(self, raw: Tensor, labels: Tensor, progress: float, n_train: int) -> Tensor:
+        kl = sum(layer.kl(self.options.prior_std) for layer in self.layers)
+        return self.loss(raw, labels).mean() + self.options.kl_weight * kl / n_train

@@ -1,0 +1,7 @@
+"""``cnn``: softmax and cross-entropy."""
+
+from rsbench.models.competitor import HeadOnBackbone
+
+
+class CNN(HeadOnBackbone):
+    name = "cnn"

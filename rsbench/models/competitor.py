@@ -1,0 +1,83 @@
+"""What a model must add to `Classifier` to be trained and compared by rsbench."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor, nn
+
+from rsbench.core.classifier import Classifier
+from rsbench.core.compute import Batcher
+from rsbench.core.focal_sets import FocalSets
+from rsbench.data.dataset import Split
+from rsbench.models.backbones import Backbone
+
+
+class Options(BaseModel):
+    """A competitor's own settings: the table ``[options.NAME]`` of a settings file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that fixes the shapes of a competitor's weights, besides its options."""
+
+    backbone: str
+    shape: tuple[int, ...]
+    n_classes: int
+    focal_sets: FocalSets | None = None
+
+    def build_backbone(self) -> Backbone:
+        return Backbone(self.backbone, self.shape)
+
+
+class Role(NamedTuple):
+    """One trained network of a run. Its seed derives from the run's seed, ``name`` and ``member``."""
+
+    competitor: str
+    name: str
+    member: int = 0
+
+
+class Competitor(Classifier):
+    """Either goes through the training loop, or is assembled from the trained networks that `parts` names."""
+
+    name: ClassVar[str]
+    options_type: ClassVar[type[Options]] = Options
+    uses_focal_sets: ClassVar[bool] = False
+    version: ClassVar[int] = 1
+    """Raise this when a change of code makes stored weights or results stale."""
+
+    def __init__(self, blueprint: Blueprint, options: Any) -> None:
+        super().__init__()
+        self.n_classes = blueprint.n_classes
+        self.options = options
+
+    @classmethod
+    def parts(cls, options: Any) -> list[Role]:
+        return []
+
+    def assemble(self, parts: Sequence["Competitor"], train: Split, validation: Split, batcher: Batcher) -> None:
+        """Take the weights of the trained ``parts``, and fit what remains."""
+        raise NotImplementedError
+
+    def training_loss(self, raw: Tensor, labels: Tensor, progress: float, n_train: int) -> Tensor:
+        """The scalar to minimise, ``progress`` (0 to 1) of the way through training on ``n_train`` samples."""
+        return self.loss(raw, labels).mean()
+
+
+class HeadOnBackbone(Competitor):
+    """One backbone and one head, which is linear with an output for each class unless `build_head` differs."""
+
+    def __init__(self, blueprint: Blueprint, options: Any) -> None:
+        super().__init__(blueprint, options)
+        self.backbone = blueprint.build_backbone()
+        self.head = self.build_head(self.backbone.width, blueprint)
+
+    def build_head(self, width: int, blueprint: Blueprint) -> Any:
+        return nn.Linear(width, blueprint.n_classes)
+
+    def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
+        return self.head(self.backbone(x))

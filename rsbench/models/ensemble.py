@@ -1,0 +1,37 @@
+"""``ensemble``: the mean probability of independently trained ``cnn``s. It is deterministic."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from rsbench.core.classifier import SampledClassifier
+from rsbench.core.compute import Batcher
+from rsbench.data.dataset import Split
+from rsbench.models.cnn import CNN
+from rsbench.models.competitor import Blueprint, Competitor, Options, Role
+
+
+class EnsembleOptions(Options):
+    members: int = Field(5, ge=1, le=100)
+
+
+class Ensemble(Competitor, SampledClassifier):
+    name = "ensemble"
+    options_type = EnsembleOptions
+
+    def __init__(self, blueprint: Blueprint, options: EnsembleOptions) -> None:
+        super().__init__(blueprint, options)
+        self.members = nn.ModuleList(CNN(blueprint, Options()) for _ in range(options.members))
+
+    @classmethod
+    def parts(cls, options: EnsembleOptions) -> list[Role]:
+        return [Role(CNN.name, cls.name, member) for member in range(options.members)]
+
+    def assemble(self, parts: Sequence[Competitor], train: Split, validation: Split, batcher: Batcher) -> None:
+        for member, part in zip(self.members, parts, strict=True):
+            member.load_state_dict(part.state_dict())
+
+    def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
+        return torch.stack([member(x) for member in self.members], dim=1)
