@@ -1,0 +1,4 @@
+from rsbench.attacks.arena import Arena
+
+
+def adaptive(arena: Arena) -> None: ...

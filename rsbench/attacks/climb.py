@@ -1,0 +1,53 @@
+"""The one loop of projected gradient ascent, from which samples leave as the judge accepts them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from rsbench.attacks.arena import Arena
+from rsbench.attacks.target import Look, Objective
+from rsbench.core.threat import unit_length
+
+Watcher = Callable[[Tensor, Tensor, Look], None]
+"""Is shown (rows, points, look) at every iterate."""
+
+
+def cosine(steps: int, first: float = 1.0) -> list[float]:
+    """Step sizes, in units of ε, that fall from ``first`` towards 0."""
+    return [first * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
+
+
+def climb(
+    arena: Arena,
+    rows: Tensor,
+    levels: Tensor,
+    start: Tensor,
+    plan: Sequence[tuple[Objective, float]],
+    momentum: float = 0.0,
+    watch: Watcher | None = None,
+) -> None:
+    """From ``start``, take a step for each (objective, size in units of ε) of the plan, offering every iterate.
+
+    All of a shard's remaining samples take each step together, so batches stay full as samples leave.
+    """
+    balls = arena.balls(rows, levels)
+    x, heading = balls.project(start), None
+    for objective, size in (*plan, (None, 0.0)):
+        if not len(rows):
+            break
+        look = arena.target.look(x, rows, objective)
+        if watch:
+            watch(rows, x, look)
+        left = arena.offer(rows, x, levels, look.lead)
+        if objective is None:
+            break
+        if momentum:
+            fresh = unit_length(look.gradient)
+            heading = fresh if heading is None else fresh.add_(heading, alpha=momentum)
+        else:
+            heading = look.gradient
+        if left is not None:
+            rows, levels, balls, x, heading = rows[left], levels[left], balls[left], x[left], heading[left]
+        x = balls.step(x, heading, size)
+    arena.flush()

@@ -1,0 +1,59 @@
+"""What is known of one model's samples: each attack's results, and the ledger that is derived from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+
+WORST_CASE = "worst-case"
+
+
+class Ledger:
+    """Each sample's smallest ε known to break it, and the attack that did. The order of entries changes nothing."""
+
+    def __init__(self, wrong_when_clean: np.ndarray) -> None:
+        self.eps = np.where(wrong_when_clean, 0.0, np.inf)
+        self.by = np.full(len(self.eps), "", dtype=object)
+
+    def enter(self, attack: str, rows: slice, grid: Sequence[Fraction], broken: np.ndarray) -> None:
+        """``broken`` is [rows, len(grid)]. Of two attacks that tie, the first by name is credited."""
+        found = smallest_eps(grid, broken)
+        known, by = self.eps[rows], self.by[rows]
+        better = (found < known) | ((found == known) & (attack < by))
+        known[better], by[better] = found[better], attack
+
+    def broken(self, grid: Sequence[Fraction]) -> np.ndarray:
+        """[n, len(grid)] bool: the worst case, which can only grow with ε."""
+        return self.eps[:, None] <= np.array(grid, dtype=float)
+
+
+def smallest_eps(grid: Sequence[Fraction], broken: np.ndarray) -> np.ndarray:
+    """[n]: the first ε at which each row of ``broken`` is true, or infinity."""
+    return np.where(broken, np.array(grid, dtype=float), np.inf).min(1, initial=np.inf)
+
+
+@dataclass
+class AttackRecord:
+    broken: np.ndarray
+    """[n, G] bool, over the whole grid. A sample that is wrong when clean is broken throughout."""
+    forwards: int = 0
+    backwards: int = 0
+    seconds: float = 0.0
+    flags: dict[str, int] = field(default_factory=dict)
+    """How many samples raised each flag."""
+
+
+@dataclass
+class Record:
+    """One model under one seed. Arrays are [n], in the order of the test split."""
+
+    model: str
+    seed: int
+    index: np.ndarray
+    labels: np.ndarray
+    predictions: np.ndarray
+    """−1 for a tie or a NaN."""
+    nan_outputs: int
+    ledger: Ledger
+    attacks: dict[str, AttackRecord] = field(default_factory=dict)

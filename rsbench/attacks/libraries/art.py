@@ -1,0 +1,98 @@
+"""``art:NAME``, from the Adversarial Robustness Toolbox."""
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rsbench.attacks.arena import Arena
+from rsbench.attacks.libraries.bridge import Call, Exposed, walk_grid
+from rsbench.core.errors import unknown
+from rsbench.core.threat import Norm, Threat
+
+DISTRIBUTION = "adversarial-robustness-toolbox"
+_CLASSES = {
+    "PGD": "ProjectedGradientDescent",
+    "Square": "SquareAttack",
+    "HopSkipJump": "HopSkipJump",
+    "FGSM": "FastGradientMethod",
+    "APGD": "AutoProjectedGradientDescent",
+    "Boundary": "BoundaryAttack",
+    "DeepFool": "DeepFool",
+}
+
+
+def import_art() -> Any:
+    """Importing ART makes a folder in the user's home and replaces the logging set-up. This does neither."""
+    if "art" in sys.modules:
+        import art
+
+        return art
+    with (
+        tempfile.TemporaryDirectory() as home,
+        mock.patch.dict(os.environ, HOME=home, USERPROFILE=home),
+        mock.patch("logging.config.dictConfig"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        import art
+    logging.getLogger("art").addHandler(logging.NullHandler())
+    return art
+
+
+class _OnSquareCanvas(nn.Module):
+    """ART's Square crashes on other images, so it gets a square one, of which the model sees a corner."""
+
+    def __init__(self, model: Exposed, height: int, width: int) -> None:
+        super().__init__()
+        self.model, self.height, self.width = model, height, width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x[:, :, : self.height, : self.width])
+
+
+def adapt(call: Call, norm: Norm) -> Callable[[Arena], None]:
+    known = _CLASSES | {name: name for name in _CLASSES.values()}
+    if call.name not in known:
+        raise unknown("ART attack", call.name, _CLASSES)
+    art = import_art()
+    kind = getattr(art.attacks.evasion, known[call.name])
+    parameters = call.check_options(kind, {"estimator", "classifier", "eps", "norm", "targeted"})
+
+    def propose(model: Exposed, threat: Threat, x: Tensor, labels: Tensor, seed: int) -> Tensor:
+        height, width = x.shape[2:]
+        if known[call.name] == "SquareAttack":
+            side = max(height, width)
+            x = F.pad(x, (0, side - width, 0, side - height))
+        estimator = art.estimators.classification.PyTorchClassifier(
+            _OnSquareCanvas(model, height, width),
+            nn.CrossEntropyLoss(),
+            tuple(x.shape[1:]),
+            model.n_classes,
+            clip_values=(threat.domain.low, threat.domain.high),
+            device_type="gpu" if x.is_cuda else "cpu",
+        )
+        ours = {
+            "norm": np.inf if norm == "linf" else 2,
+            "targeted": False,
+            "verbose": False,
+            "batch_size": len(x),
+        }
+        if "eps" in parameters:
+            ours["eps"] = float(threat.eps)
+        if "eps_step" in parameters:  # the default step suits only the default ε, so keep their ratio
+            ours["eps_step"] = parameters["eps_step"].default / parameters["eps"].default * float(threat.eps)
+        attack = kind(estimator, **{name: value for name, value in ours.items() if name in parameters} | call.options)
+        # Without y it would attack the predicted labels.
+        points = attack.generate(x.cpu().numpy(), y=F.one_hot(labels, model.n_classes).cpu().numpy())
+        return torch.from_numpy(points)[:, :, :height, :width]
+
+    return lambda arena: walk_grid(arena, propose, bounded="eps" in parameters)
