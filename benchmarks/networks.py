@@ -1,0 +1,95 @@
+"""Networks for the benchmarks, written as a stranger would write them, and the few lines that train them.
+
+python benchmarks/networks.py --data-dir DIR [NAME...]
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn import functional as F
+
+from rsbench.data.dataset import as_pixels
+from rsbench.data.load import load_dataset
+
+
+def _block(before, after):
+    return [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+
+
+def cifar10_plain():
+    """An undefended CNN with batch norm."""
+    layers = [*_block(3, 32), nn.MaxPool2d(2), *_block(32, 64), *_block(64, 64), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, *_block(64, 128), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2048, 10))
+
+
+def cifar10_adversarial():
+    convolutions = [nn.Conv2d(3, 24, 4, 2, 1), nn.BatchNorm2d(24), nn.SiLU(), nn.Conv2d(24, 48, 4, 2, 1), nn.SiLU()]
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(3072, 128), nn.SiLU(), nn.Linear(128, 10))
+
+
+def mnist_adversarial():
+    convolutions = [nn.Conv2d(1, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(16, 24, 5), nn.MaxPool2d(2), nn.ReLU()]
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(384, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+# data, training images, epochs, ε of adversarial training, its PGD steps
+RECIPES = {
+    cifar10_plain: ("cifar10", 50_000, 3, 0, 0),
+    cifar10_adversarial: ("cifar10", 50_000, 4, 8 / 255, 2),
+    mnist_adversarial: ("mnist", 30_000, 5, 0.3, 7),
+}
+
+
+def _adversarial(net, x, y, eps, steps):
+    points = (x + eps * (2 * torch.rand_like(x) - 1)).clamp(0, 1)
+    for _ in range(steps):
+        points.requires_grad_()
+        (gradient,) = torch.autograd.grad(F.cross_entropy(net(points), y), points)
+        points = (points.detach() + 2 * eps / steps * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
+    return points
+
+
+def _train(factory, data_dir):
+    data, count, epochs, eps, steps = RECIPES[factory]
+    split = load_dataset(str(data_dir / f"{data}.npz")).train[:count]
+    images = split.images()
+    torch.manual_seed(0)
+    net = factory().to(memory_format=torch.channels_last)
+    batches = [rows for _ in range(epochs) for rows in torch.randperm(count).split(100)]
+    optimiser = torch.optim.Adam(net.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=len(batches))
+    for step, rows in enumerate(batches):
+        x, y = as_pixels(images[rows]), split.labels[rows]
+        if steps:
+            x = _adversarial(net, x, y, eps * min(1, 3 * step / len(batches)), steps)
+        optimiser.zero_grad()
+        F.cross_entropy(net(x), y).backward()
+        optimiser.step()
+        schedule.step()
+    return {name: tensor.contiguous() for name, tensor in net.state_dict().items()}
+
+
+def trained(factory, data_dir, cache):
+    """The network in eval mode, trained first unless ``cache`` has its weights."""
+    path = cache / f"{factory.__name__}.safetensors"
+    if not path.exists():
+        print(f"Training {factory.__name__}, which takes a few minutes.", flush=True)
+        cache.mkdir(parents=True, exist_ok=True)
+        save_file(_train(factory, data_dir), path)
+    net = factory()
+    net.load_state_dict(load_file(path))
+    return net.eval()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-dir", type=Path, required=True, help="holds mnist.npz and cifar10.npz")
+    parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("names", nargs="*")
+    arguments = parser.parse_args()
+    for chosen in RECIPES:
+        if not arguments.names or chosen.__name__ in arguments.names:
+            trained(chosen, arguments.data_dir, arguments.cache)

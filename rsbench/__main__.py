@@ -1,0 +1,3 @@
+from rsbench.cli.main import main
+
+main()

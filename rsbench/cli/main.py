@@ -1,0 +1,141 @@
+"""The ``rsbench`` command. Exit status: 0 done, 2 bad input, 1 anything else."""
+
+import logging
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import rsbench
+from rsbench.cli import options
+from rsbench.core.errors import InputError
+
+if TYPE_CHECKING:
+    from rsbench.runs.pipeline import Pipeline
+
+_LISTED_SETS = 30
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if sys.stderr.isatty():
+            tqdm.write(text, sys.stderr)
+        else:
+            click.echo(text, err=True)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        log, handler = logging.getLogger("rsbench"), _AboveProgressBars()
+        before = log.level, log.propagate
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False  # a user's model file may have configured the root logger
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            raise _BadInput(str(error)) from error
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise click.ClickException(f"{error}. Finished work is kept: mend that and run again.") from error
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(before[0])
+            log.propagate = before[1]
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(rsbench.__version__)
+def main() -> None:
+    """Adversarial robustness of classifiers that model their own uncertainty.
+
+    Each command first runs the stages that it needs, and resumes if it was stopped. With no options
+    they work offline, on scikit-learn's handwritten digits.
+    """
+
+
+def _pipeline(flags: dict[str, Any]) -> "Pipeline":
+    from rsbench.runs.stages import open_pipeline
+
+    return open_pipeline(**{name: value for name, value in flags.items() if value != ()})
+
+
+def _attack(flags: dict[str, Any]) -> None:
+    pipeline = _pipeline(flags)
+    click.echo(pipeline.attack())
+    click.echo(f"\nTables and figures are in {pipeline.folder.path}")
+
+
+@main.command()
+@options.shared
+@options.attacking
+@options.training
+@options.budgeting
+def run(**flags: Any) -> None:
+    """Run every stage: budget, train and attack."""
+    _attack(flags)
+
+
+@main.command()
+@options.shared
+@options.budgeting
+@options.training
+def budget(**flags: Any) -> None:
+    """Choose the focal sets of the random-set models."""
+    pipeline = _pipeline(flags)
+    chosen, names = pipeline.budget().sets, pipeline.workshop.dataset.class_names
+    click.echo(f"{len(chosen)} compound sets, best first\n\noverlap  confusion  classes")
+    for scored in chosen[:_LISTED_SETS]:
+        classes = ", ".join(names[k] for k in scored.members) + (" (added by hand)" if scored.added else "")
+        click.echo(f"{scored.overlap:7.3f}  {scored.confusion:9.2e}  {classes}")
+    click.echo(f"\nAll are in {pipeline.folder.path / 'focal_sets.json'}, and a picture in figures/ beside it.")
+
+
+@main.command()
+@options.shared
+@options.training
+@options.budgeting
+def train(**flags: Any) -> None:
+    """Train the competitors, and report their clean accuracy."""
+    pipeline = _pipeline(flags)
+    table = pipeline.train()[["model", "seed", "n", "accuracy", "note"]]
+    click.echo(table.to_string(index=False, formatters={"accuracy": "{:.2%}".format}))
+    click.echo(f"\nThe table is {pipeline.folder.path / 'clean.csv'}, and the weights are in store/ beside it.")
+
+
+@main.command()
+@options.shared
+@options.attacking
+@options.training
+@options.budgeting
+def attack(**flags: Any) -> None:
+    """Sweep ε with white- and black-box attacks, and compare the models."""
+    _attack(flags)
+
+
+@main.command()
+@click.option("--out", metavar="DIR", default="runs/digits", help="The run folder. Default: runs/digits.")
+@click.option("--model", metavar="FILE.py:factory", multiple=True, help="Where a user's model is now.")
+@click.option("--weights", metavar="FILE", help="Where its weights are now.")
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto")
+@click.option("--batch-size", metavar="N", type=click.IntRange(1), default=256, help="Default: 256.")
+def verify(**flags: Any) -> None:
+    """Re-check every break that a run claims, without attacking.
+
+    The run must have been made with --save-adversarial. Exits with 1 if a claim is false or has no
+    witness, or if the weights have changed.
+    """
+    verification = rsbench.verify(**flags)
+    click.echo(verification)
+    sys.exit(0 if verification.ok else 1)

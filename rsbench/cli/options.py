@@ -1,0 +1,105 @@
+"""The flags, by stage. None has a default here: `Settings` holds the defaults and checks the values."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _flag(name: str, metavar: str, text: str, **more: Any) -> Callable[[Any], Any]:
+    return click.option(name, metavar=metavar, help=text, **more)
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+shared = _together(
+    _flag(
+        "--data",
+        "NAME|PATH",
+        "digits (default), mnist, fashion-mnist, kmnist, cifar10, cifar100, svhn, an .npz file or a folder of "
+        "class folders.",
+    ),
+    _flag("--data-root", "DIR", "Where named data sets are downloaded to. Default: data."),
+    _flag(
+        "--model",
+        "M",
+        "cnn, rsnn, rsnn-mass, bnn, lb-bnn, ensemble, edl (default: all), or your own as FILE.py:factory, "
+        "package.module:factory or timm:NAME. Repeat it or use commas.",
+        multiple=True,
+    ),
+    _flag("--seeds", "0,1,2", "Each trains and attacks afresh. Default: 0."),
+    _flag("--limit", "N", "Use only the first N test images."),
+    _flag("--out", "DIR", "The run folder, which remembers these settings. Default: runs/<data name>."),
+    _flag("--device", "auto|cpu|cuda|mps", "Default: auto."),
+    _flag("--batch-size", "N", "The most images in one pass; it halves when memory runs out. Default: 256."),
+    _flag("--config", "FILE", "A TOML file of settings, named as these flags are. Flags override it."),
+    click.option("--forget", is_flag=True, help="Ignore the settings that the run folder remembers."),
+)
+budgeting = _together(
+    _flag(
+        "--method",
+        "NAME",
+        "How focal sets are ranked: umap, tsne, confusion, umap+confusion (default) or tsne+confusion.",
+    ),
+    _flag("--sets", "K", "The number of compound focal sets. Default: twice the classes."),
+    _flag("--extractor", "cnn|timm:NAME", "Whose features to budget on. Default: the run's own cnn."),
+    _flag("--add-set", "cat,dog", "A set to add to the K chosen ones. Repeatable.", multiple=True),
+)
+training = _together(
+    _flag(
+        "--backbone",
+        "NAME",
+        "small-cnn, fast-cifar, resnet18 to resnet152, or timm:NAME. Default: fast-cifar for colour images, else "
+        "small-cnn.",
+    ),
+    _flag("--epochs", "N", "Default: 30."),
+    _flag("--train-limit", "N", "Train on only the first N images."),
+    _flag("--train-batch-size", "N", "Images in each step of Adam. Default: 128."),
+    _flag("--learning-rate", "RATE", "Default: 0.001."),
+    _flag("--cooldown", "SHARE", "The last share of training, in which the rate falls to 0. Default: 0.25."),
+    _flag("--weight-decay", "RATE", "Default: 0."),
+    _flag("--augment", "none|shift|shift+flip", "Default: shift for colour images, else none."),
+)
+attacking = _together(
+    _flag(
+        "--eps",
+        "GRID",
+        "On pixels in [0, 1]: 8/255, a list, A:B:STEP, or A:B for seven points. Default: 0:0.05 (0:0.5 in L2).",
+    ),
+    _flag(
+        "--attack",
+        "NAMES",
+        "fgsm, pgd-published, pgd-own, pgd, margin, square, transfer, noise, adaptive (default: all), "
+        "'torchattacks:NAME(option=value)' or art:NAME.",
+        multiple=True,
+    ),
+    _flag("--norm", "linf|l2", "Default: linf."),
+    _flag("--effort", "quick|standard|thorough", "The budget of adaptive. Default: standard."),
+    _flag("--steps", "N", "Of pgd, margin and transfer. Default: 10."),
+    _flag("--queries", "N", "Of square, at each ε. Default: 500."),
+    _flag("--draws", "N", "The draws whose mean is a random model's answer. Default: 16."),
+    _flag("--surrogate", "MODEL", "The model that transfer attacks. Default for competitors: a cnn of its own."),
+    _flag("--shard-size", "N", "Test images in each stored unit of work. Default: 500."),
+    click.option(
+        "--save-adversarial/--no-save-adversarial",
+        default=None,
+        help="Keep every adversarial example, for 'rsbench verify'.",
+    ),
+    _flag("--weights", "FILE", "For your own model: a .safetensors file or a PyTorch state dict."),
+    _flag("--mean", "R,G,B", "For your own model: subtracted from the pixels before it sees them."),
+    _flag("--std", "R,G,B", "For your own model: what the pixels are then divided by."),
+    _flag(
+        "--output-key",
+        "KEY",
+        "For your own model: the name or position of the class scores among its outputs.",
+    ),
+)

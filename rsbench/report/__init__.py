@@ -1,0 +1,1 @@
+"""Tables, figures and sentences, all derived from stored per-sample results."""

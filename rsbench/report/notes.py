@@ -1,0 +1,102 @@
+"""Sentences on what the table alone would hide."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from rsbench.attacks.gradient import PUBLISHED_STEP, PUBLISHED_STEPS
+from rsbench.attacks.ledger import Record
+from rsbench.report.statistics import is_collapsed
+
+FAR_BELOW = 0.1
+_CONVENTIONAL = ("pgd-own", "pgd")
+
+
+def notes_on(
+    records: Sequence[Record],
+    grid: Sequence[Fraction],
+    asked: Sequence[str],
+    read_as: Mapping[str, Mapping[str, Any]],
+    draws: int,
+) -> list[str]:
+    notes = []
+    for name in sorted(read_as):
+        seeds = [record for record in records if record.model == name]
+        sentences = (
+            *_collapse(seeds),
+            *_overstatement(seeds, grid),
+            *_nans(seeds),
+            *_reading(read_as[name], draws),
+            *_other_settings(seeds, grid),
+        )
+        notes += [f"{name}: {sentence}" for sentence in sentences]
+        if "transfer" in asked and "transfer" not in seeds[0].attacks and grid[-1] > 0:
+            notes.append(f"{name}: transfer was skipped, since it needs a surrogate. Name one with --surrogate.")
+    if grid[-1] > PUBLISHED_STEPS * PUBLISHED_STEP and any("pgd-published" in record.attacks for record in records):
+        notes.append("pgd-published moves at most 10/255 ≈ 0.039, so above that it is flat for every model.")
+    return notes
+
+
+def _collapse(seeds: Sequence[Record]) -> Iterator[str]:
+    for record in seeds:
+        if is_collapsed(record.predictions, record.labels):
+            accuracy = (record.predictions == record.labels).mean()
+            yield (
+                f"collapsed with seed {record.seed}. Its clean accuracy of {accuracy:.1%} is no better than chance "
+                "or one constant answer, so a flat curve is no robustness. Check its training, its normalisation "
+                "and the order of its classes."
+            )
+
+
+def _overstatement(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[str]:
+    name = next((name for name in _CONVENTIONAL if all(name in record.attacks for record in seeds)), None)
+    if name is None:
+        return
+    reported = np.mean([1 - record.attacks[name].broken.mean(0) for record in seeds], axis=0)
+    worst = np.mean([1 - record.ledger.broken(grid).mean(0) for record in seeds], axis=0)
+    at = int(np.argmax(reported - worst))
+    flat = np.mean([record.attacks[name].flags.get("zero_gradient", 0) / len(record.labels) for record in seeds])
+    cause = f"The gradient that {name} follows vanished for {flat:.1%} of the images."
+    if reported[at] - worst[at] >= FAR_BELOW:
+        yield (
+            f"the worst case lies far below {name}: {worst[at]:.1%} against {reported[at]:.1%} at "
+            f"ε = {float(grid[at]):.4g}, so {name} overstates its robustness. {cause if flat else ''}"
+        ).strip()
+    elif flat >= FAR_BELOW:
+        yield cause[0].lower() + cause[1:] + " Its figures for them say nothing about robustness."
+
+
+def _nans(seeds: Sequence[Record]) -> Iterator[str]:
+    def most(flag: str) -> int:
+        return max((found.flags.get(flag, 0) for record in seeds for found in record.attacks.values()), default=0)
+
+    if clean := max(record.nan_outputs for record in seeds):
+        yield f"its outputs are NaN for {clean} clean images, which count as wrong."
+    if most("nan_output"):
+        yield f"attacks drove its outputs to NaN for up to {most('nan_output')} images, which count as broken."
+    if most("nan_gradient"):
+        yield f"its gradient held NaN for up to {most('nan_gradient')} images. NaN was taken as 0; see flags.csv."
+
+
+def _reading(found: Mapping[str, Any], draws: int) -> Iterator[str]:
+    if found["random"]:
+        yield f"it is random, so its answer is the mean probability of {draws} fixed draws that no attack sees."
+    if not found.get("repeatable", True):
+        yield "its randomness does not follow the global seeds, so its results will not repeat or verify."
+    if not found.get("differentiable", True):
+        yield "it has no input gradient, so only black-box attacks test it, and its true accuracy may be far lower."
+
+
+def _other_settings(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[str]:
+    def unexplained(record: Record) -> int:
+        shown = [found.broken for found in record.attacks.values()] + [(record.predictions != record.labels)[:, None]]
+        explained = np.logical_or.accumulate(np.any(np.broadcast_arrays(*shown), axis=0), axis=1)
+        return int((record.ledger.broken(grid) & ~explained).any(1).sum())
+
+    if count := sum(map(unexplained, seeds)):
+        yield (
+            f"the worst case includes {count} breaks that earlier attacks in this folder found with other settings. "
+            "A fresh --out leaves them out."
+        )

@@ -1,0 +1,140 @@
+"""The result tables. Their columns are a contract with outside scripts: add, but never rename or remove."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+
+from rsbench.attacks.catalogue import ATTACKS
+from rsbench.attacks.ledger import WORST_CASE, Record, smallest_eps
+from rsbench.report.statistics import is_collapsed, wilson
+
+COLLAPSED = "collapsed"
+NORM_NAMES = {"linf": "L∞", "l2": "L2"}
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_WIDTH = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    """The CSV files of a run as data frames. Printing it gives the table and the notes."""
+
+    accuracy: pd.DataFrame
+    comparison: pd.DataFrame
+    samples: pd.DataFrame
+    cost: pd.DataFrame
+    flags: pd.DataFrame
+    clean: pd.DataFrame
+    notes: tuple[str, ...]
+
+    def files(self) -> dict[str, bytes]:
+        return {f"{name}.csv": csv_bytes(table) for name, table in vars(self).items() if name != "notes"}
+
+    def __repr__(self) -> str:
+        first, seeds = self.accuracy.iloc[0], self.accuracy["seed"].nunique()
+        title = f"Accuracy in % on {first['n']} test images of {first['dataset']}, by {NORM_NAMES[first['norm']]} ε"
+        cells = {}
+        for eps in self.accuracy["eps"].unique():
+            means, spreads = (100 * self.comparison[f"{kind}_{decimal(eps)}"] for kind in ("mean", "std"))
+            cells[eps] = [f"{m:.1f}" + (f"±{s:.1f}" if seeds > 1 else "") for m, s in zip(means, spreads, strict=True)]
+        table = pd.DataFrame(cells).set_axis([f"{eps:.4g}" for eps in cells], axis=1)
+        names = self.comparison["model"] + self.comparison["note"].map(lambda note: note and f" ({note})")
+        table.index = pd.MultiIndex.from_arrays([names, self.comparison["attack"]])
+        table = table.iloc[np.lexsort([self.comparison["attack"].map(attack_order), names.factorize()[0]])]
+        notes = [textwrap.fill(note, _WIDTH, initial_indent="- ", subsequent_indent="  ") for note in self.notes]
+        spread = f" (mean ± standard deviation over {seeds} seeds)" if seeds > 1 else ""
+        return "\n".join([title + spread, "", table.rename_axis([None, None]).to_string(), *[""][: len(notes)], *notes])
+
+
+def attack_order(name: str) -> int:
+    """For people: ours from the catalogue, then the libraries', and the worst case last."""
+    return list(ATTACKS).index(name) if name in ATTACKS else len(ATTACKS) + (name == WORST_CASE)
+
+
+def decimal(eps: float) -> str:
+    return np.format_float_positional(eps, trim="-")
+
+
+def as_text(name: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{name}" if name.startswith(_FORMULA_STARTS) else name
+
+
+def csv_bytes(table: pd.DataFrame) -> bytes:
+    table = table.copy()
+    for column in table.columns.intersection(["dataset", "model"]):
+        table[column] = table[column].map(as_text)
+    for column in table.columns.intersection(["eps", "broken_at"]):
+        table[column] = table[column].map({eps: decimal(eps) for eps in table[column].dropna().unique()})
+    return table.to_csv(index=False, lineterminator="\n").encode()
+
+
+def _counts(correct: np.ndarray | int, n: int) -> dict[str, object]:
+    low, high = wilson(correct, n)
+    return {"n": n, "correct": correct, "accuracy": correct / n, "ci_low": low, "ci_high": high}
+
+
+def clean_table(dataset: str, records: Sequence[Record]) -> pd.DataFrame:
+    rows = [
+        {"dataset": dataset, "model": record.model, "seed": record.seed}
+        | _counts(int((record.predictions == record.labels).sum()), len(record.labels))
+        | {"note": COLLAPSED if is_collapsed(record.predictions, record.labels) else ""}
+        for record in records
+    ]
+    return pd.DataFrame(rows).sort_values(["model", "seed"], ignore_index=True)
+
+
+def _broken(records: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[tuple[Record, str, np.ndarray]]:
+    for record in sorted(records, key=lambda record: (record.model, record.seed)):
+        broken = {name: found.broken for name, found in record.attacks.items()} | {
+            WORST_CASE: record.ledger.broken(grid)
+        }
+        for name in sorted(broken):
+            yield record, name, broken[name]
+
+
+def tabulate(
+    dataset: str, norm: str, grid: Sequence[Fraction], records: Sequence[Record], notes: Sequence[str]
+) -> Results:
+    accuracy, samples, cost, flags = [], [], [], []
+    for record, name, broken in _broken(records, grid):
+        row = {"model": record.model, "seed": record.seed, "attack": name}
+        counts = _counts((~broken).sum(0), len(broken))
+        accuracy.append(pd.DataFrame({"dataset": dataset, **row, "norm": norm, "eps": np.array(grid, float), **counts}))
+        broken_at = np.where(record.predictions != record.labels, 0.0, smallest_eps(grid, broken))
+        by = np.where(np.isfinite(broken_at) & (broken_at > 0), record.ledger.by if name == WORST_CASE else name, "")
+        found = {"index": record.index, "label": record.labels, "prediction": record.predictions}
+        found |= {"broken_at": np.where(np.isinf(broken_at), np.nan, broken_at), "broken_by": by}
+        samples.append(pd.DataFrame({**row, "norm": norm, **found}).sort_values("index"))
+        if spent := record.attacks.get(name):
+            cost.append((*row.values(), spent.forwards, spent.backwards, round(spent.seconds, 4)))
+            flags += [(*row.values(), flag, count) for flag, count in sorted(spent.flags.items()) if count]
+    flags += [
+        (record.model, record.seed, "clean", "nan_output", record.nan_outputs)
+        for record in records
+        if record.nan_outputs
+    ]
+    by_eps, clean = pd.concat(accuracy, ignore_index=True), clean_table(dataset, records)
+    return Results(
+        by_eps,
+        _comparison(by_eps, clean),
+        pd.concat(samples, ignore_index=True),
+        pd.DataFrame(cost, columns=["model", "seed", "attack", "forwards", "backwards", "seconds"]),
+        pd.DataFrame(sorted(flags), columns=["model", "seed", "attack", "flag", "samples"]),
+        clean,
+        tuple(notes),
+    )
+
+
+def _comparison(accuracy: pd.DataFrame, clean: pd.DataFrame) -> pd.DataFrame:
+    """A row for each model and attack. The standard deviation is the sample's, so one seed leaves it empty."""
+    keys = ["dataset", "model", "attack", "norm", "n"]
+    over_seeds = accuracy.groupby([*keys, "eps"])["accuracy"].agg(["mean", "std"]).round(10).unstack("eps")
+    columns = {
+        f"{kind}_{decimal(eps)}": over_seeds[kind, eps] for eps in accuracy["eps"].unique() for kind in ("mean", "std")
+    }
+    table = pd.DataFrame({"seeds": accuracy.groupby(keys)["seed"].nunique(), **columns}).reset_index()
+    return table.assign(note=table["model"].map(clean.groupby("model")["note"].max()))

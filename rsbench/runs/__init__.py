@@ -1,0 +1,1 @@
+"""Settings, the store of finished work, and the stages that fill a run folder."""

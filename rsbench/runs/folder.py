@@ -1,0 +1,115 @@
+"""A run folder: the settings that it remembers, and the manifest of what made its files."""
+
+import logging
+import os
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import rsbench
+from rsbench.core.errors import InputError
+from rsbench.data.load import NAMES, data_name
+from rsbench.runs.files import json_bytes, read_versioned, write_atomically
+from rsbench.runs.settings import Settings, checked_settings, read_settings_file
+from rsbench.runs.store import Store
+
+log = logging.getLogger(__name__)
+FOLDER_FORMAT = 1
+_PACKAGES = ("torch", "torchvision", "numpy", "pandas", "scikit-learn", "umap-learn", "timm")
+_BELONGS_TO = {"model": ("weights", "mean", "std", "output_key"), "data": ("add_set",), "norm": ("eps",)}
+_REMEDY = "Choose another --out, or remove that file; finished work in store/ stays usable."
+
+
+class RunFolder:
+    """Lays flags over a settings file, and that over what the folder remembers. Opening it writes nothing."""
+
+    def __init__(self, given: Mapping[str, Any], out: Path | None, config: Path | None, forget: bool) -> None:
+        from_file = read_settings_file(config) if config else {}
+        if config and "out" in from_file:
+            named = config.parent / Path(str(from_file.pop("out"))).expanduser()
+            out = out or named
+        from_file = _anchored(from_file, config.parent if config else Path())
+        flags = _anchored({name: value for name, value in given.items() if value is not None}, Path())
+        asked = from_file | flags
+        self.path = out or Path("runs") / data_name(asked.get("data", "digits"))
+        self._check_writable()
+        self.store = Store(self.path / "store")
+        self._manifest = self._read("manifest.json")
+
+        memory = {} if forget else self._read("settings.json")
+        remembered, filed = dict(memory.get("settings", {})), set(memory.get("from_file", []))
+        # A line deleted from the settings file is forgotten, and so is one model's normalisation for another.
+        dropped = set(asked) | (filed if config else set())
+        for owner, dependants in _BELONGS_TO.items():
+            if owner in asked and asked[owner] != remembered.get(owner, Settings.model_fields[owner].default):
+                dropped.update(dependants)
+        self.recalled = {name: value for name, value in remembered.items() if name not in dropped}
+        self._explicit = self.recalled | asked
+        self._from_file = (filed - dropped) | (set(from_file) - set(flags))
+        self.settings: Settings = checked_settings(self._explicit)
+
+    def _check_writable(self) -> None:
+        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(f"Cannot write to {self.path}: {existing} is not a writable folder. Choose another --out.")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.path / name
+        return read_versioned(path, FOLDER_FORMAT, _REMEDY) if path.exists() else {}
+
+    def remember(self) -> None:
+        """Call once the settings are known to be good, so that a killed run resumes with ``--out`` alone."""
+        if self.recalled:
+            shown = ", ".join(f"{name}={_shown(value)}" for name, value in self.recalled.items())
+            log.info("Remembered by %s (--forget drops them): %s", self.path, shown)
+        memory = {"format": FOLDER_FORMAT, "settings": self._explicit, "from_file": sorted(self._from_file)}
+        write_atomically({self.path / "settings.json": json_bytes(memory)})
+
+    def publish(self, stage: str, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+        """Write a stage's files together with its record in the manifest, which says what made them."""
+        versions = {"rsbench": rsbench.__version__, "python": platform.python_version()}
+        versions |= {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+        made = {**record, "packages": versions, "files": sorted(files)}
+        latest = {name: made[name] for name in ("settings", "data", "device", "packages")}
+        stages = {name: old for name, old in self._manifest.get("stages", {}).items() if name != stage} | {stage: made}
+        self._manifest = {"format": FOLDER_FORMAT, **latest, "stages": stages}
+        contents = {**files, "manifest.json": json_bytes(self._manifest)}
+        write_atomically({self.path / name: content for name, content in contents.items()})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / "manifest.json").is_file():
+        raise InputError(f"{folder} is not a run folder: it has no manifest.json. Check --out.")
+    return read_versioned(folder / "manifest.json", FOLDER_FORMAT, "Fetch the run folder again.")
+
+
+def _shown(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Settings in one spelling, with absolute paths, so that they mean the same from any working folder."""
+
+    def absolute(path: str) -> str:
+        return os.path.normpath((base / Path(path).expanduser()).absolute())
+
+    def model(spec: str) -> str:
+        file, _, factory = spec.rpartition(":")
+        return f"{absolute(file)}:{factory}" if file.endswith(".py") else spec
+
+    settings = checked_settings(values).model_dump(mode="json", exclude_unset=True)
+    for name, value in settings.items():
+        if name in ("data_root", "weights") or (name == "data" and value not in NAMES and _is_path(value, base)):
+            settings[name] = absolute(value)
+        elif name == "model":
+            settings[name] = [model(spec) for spec in value]
+        elif name == "surrogate":
+            settings[name] = model(value)
+    return settings
+
+
+def _is_path(value: str, base: Path) -> bool:
+    """Otherwise it is a mistyped name, which the message should quote as it was typed."""
+    return bool(Path(value).suffix) or len(Path(value).parts) > 1 or (base / value).exists()

@@ -1,0 +1,151 @@
+"""Every setting of a run, with its default and its checks. Flags, files and Python keywords share these names."""
+
+import csv
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from rsbench.attacks.arena import Effort, Knobs
+from rsbench.core.errors import InputError, summary, unknown
+from rsbench.core.grid import parse_grid
+from rsbench.core.threat import Norm
+from rsbench.training.augment import Augmentation
+
+_MAX_FILE_BYTES = 2**20
+_DEFAULT_EPS = {"linf": "0:0.05", "l2": "0:0.5"}
+
+
+def _items(value: Any) -> Any:
+    """One value, a list, text with commas, or a list of such texts, as one flat list."""
+    values = value if isinstance(value, list | tuple | range) else [value]
+    parts = (part for item in values for part in (_split(item) if isinstance(item, str) else [item]))
+    return [part.strip() if isinstance(part, str) else part for part in parts]
+
+
+def _split(text: str) -> list[str]:
+    """At commas, but for those in a model file's path and those between a library attack's options."""
+    return [text] if os.path.isfile(text.rpartition(":")[0]) else re.split(r",(?![^()]*\))", text)  # noqa: PTH113
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+def _class_lists(value: Any) -> Any:
+    """Each set is a list of classes, or text such as ``cat,dog`` or ``"cat, wild",dog``."""
+    sets = value if isinstance(value, list | tuple) else [value]
+    lists = [s if isinstance(s, list | tuple) else next(csv.reader([str(s)], skipinitialspace=True)) for s in sets]
+    return [[str(name) for name in names] for names in lists]
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path | int) else value
+
+
+_Listed = BeforeValidator(_items)
+_Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+_Names = Annotated[tuple[str, ...], _Listed, AfterValidator(_distinct), Field(min_length=1)]
+
+
+class Settings(BaseModel):
+    """None means that the default depends on the data or on other settings."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    data: _Text = "digits"
+    data_root: _Text = "data"
+    model: _Names | None = None
+    seeds: Annotated[tuple[NonNegativeInt, ...], _Listed, AfterValidator(_distinct), Field(min_length=1)] = (0,)
+    limit: PositiveInt | None = None
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    batch_size: PositiveInt = 256
+
+    weights: _Text | None = None
+    mean: Annotated[tuple[float, ...], _Listed] | None = None
+    std: Annotated[tuple[PositiveFloat, ...], _Listed] | None = None
+    output_key: _Text | None = None
+
+    method: Literal["umap", "tsne", "confusion", "umap+confusion", "tsne+confusion"] = "umap+confusion"
+    sets: NonNegativeInt | None = None
+    extractor: str = "cnn"
+    add_set: Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_class_lists)] = ()
+
+    backbone: str | None = None
+    epochs: PositiveInt = 30
+    train_limit: PositiveInt | None = None
+    train_batch_size: int = Field(128, ge=2)
+    learning_rate: PositiveFloat = 1e-3
+    cooldown: float = Field(0.25, ge=0, le=1)
+    weight_decay: NonNegativeFloat = 0.0
+    augment: Augmentation | None = None
+    options: dict[str, dict[str, Any]] = {}
+
+    eps: Annotated[str, BeforeValidator(lambda value: ",".join(map(str, _items(value))))] | None = None
+    attack: _Names | None = None
+    norm: Norm = "linf"
+    steps: int = Field(10, ge=1, le=100_000)
+    queries: int = Field(500, ge=1, le=1_000_000)
+    draws: int = Field(16, ge=1, le=1024)
+    effort: Effort = "standard"
+    surrogate: _Text | None = None
+    save_adversarial: bool = False
+    shard_size: PositiveInt = 500
+
+    @property
+    def grid(self) -> tuple[Fraction, ...]:
+        return parse_grid(_DEFAULT_EPS[self.norm] if self.eps is None else self.eps, self.norm)
+
+    @property
+    def knobs(self) -> Knobs:
+        return Knobs(self.steps, self.queries, self.draws, self.effort)
+
+
+def explain(error: ValidationError, known: Mapping[str, object], prefix: str = "") -> InputError:
+    """The first of pydantic's complaints, as one plain message."""
+    problem = error.errors()[0]
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return unknown("setting", prefix + name, [prefix + key for key in known] or ["(this model has none)"])
+    shown = prefix + name if prefix else f"--{name.replace('_', '-')}"
+    return InputError(f"{shown} cannot be {problem['input']!r}. {problem['msg']}.")
+
+
+def checked_settings(values: Mapping[str, Any]) -> Settings:
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        raise explain(error, Settings.model_fields) from None
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """A TOML file's settings. Keys may be spelled as flags are, with hyphens."""
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than 1 MiB, the limit for a settings file. Is it the right file?")
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(
+            f"Cannot read the settings file {path} ({summary(error)}). It must be TOML saved as UTF-8, "
+            'with lines such as eps = "0:0.05".'
+        ) from error
+    settings = {key.replace("-", "_"): value for key, value in values.items()}
+    if len(settings) < len(values):
+        raise InputError(f"{path} gives one setting twice, with - and with _. Keep one.")
+    return settings

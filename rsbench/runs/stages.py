@@ -1,0 +1,60 @@
+"""The commands as Python calls. Keywords are the settings' names: ``train(data="mnist", epochs=10)``."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from rsbench.core.classifier import Classifier
+from rsbench.core.compute import resolve_device
+from rsbench.core.errors import InputError, unknown
+from rsbench.core.focal_sets import FocalSets
+from rsbench.report.tables import Results
+from rsbench.runs.folder import RunFolder, read_manifest
+from rsbench.runs.pipeline import Pipeline
+from rsbench.runs.store import Store
+from rsbench.runs.workshop import restore
+
+Place = str | Path | None
+
+
+def open_pipeline(out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Pipeline:
+    return Pipeline(RunFolder(settings, Path(out) if out else None, Path(config) if config else None, forget))
+
+
+def budget(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> FocalSets:
+    """Choose the focal sets, and write ``focal_sets.json`` and its picture."""
+    return open_pipeline(out, config, forget, **settings).budget().focal_sets
+
+
+def train(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> pd.DataFrame:
+    """Train the competitors. Gives their clean accuracy, as in ``clean.csv``."""
+    return open_pipeline(out, config, forget, **settings).train()
+
+
+def attack(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Results:
+    """Sweep ε with each attack on each model, and write the tables and the figure."""
+    return open_pipeline(out, config, forget, **settings).attack()
+
+
+def run(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Results:
+    """Every stage that the chosen models need."""
+    return attack(out=out, config=config, forget=forget, **settings)
+
+
+def load_model(out: str | Path, name: str, seed: int = 0, device: str = "cpu") -> Classifier:
+    """A competitor as the run folder last trained or attacked it, frozen. Call its ``predict`` on pixels in [0, 1]."""
+    stages = read_manifest(Path(out))["stages"].values()  # in the order in which they ran
+    checkpoints = {
+        f"{model['name']} (seed {model['seed']})": model["checkpoint"]
+        for stage in stages
+        for model in stage.get("models", [])
+        if "checkpoint" in model
+    }
+    wanted = f"{name} (seed {seed})"
+    if wanted not in checkpoints:
+        raise unknown(f"model in {out}", wanted, checkpoints or ["(none is trained)"])
+    entry = Store(Path(out) / "store").get("checkpoints", checkpoints[wanted])
+    if entry is None:
+        raise InputError(f"The checkpoint of {wanted} in {out} is missing or damaged. Run 'rsbench train' again.")
+    return restore(entry, resolve_device(device))

@@ -1,0 +1,156 @@
+"""Trained competitors on demand: from the store if they are there, else trained and stored."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from rsbench.core.compute import Batcher
+from rsbench.core.digest import digest
+from rsbench.core.errors import unknown
+from rsbench.core.focal_sets import FocalSets
+from rsbench.core.seeds import derive_seed, seeded
+from rsbench.data.dataset import Dataset
+from rsbench.models.backbones import default_backbone
+from rsbench.models.competitor import Blueprint, Competitor, Options, Role
+from rsbench.models.roster import COMPETITORS
+from rsbench.runs.settings import Settings, explain
+from rsbench.runs.store import Entry, Store
+from rsbench.training.augment import default_augmentation
+from rsbench.training.loop import Recipe, Trainer
+
+log = logging.getLogger(__name__)
+TRAINING_VERSION = 1
+SAVE_EVERY_SECONDS = 30.0
+
+
+def competitor_options(settings: Settings) -> dict[str, Options]:
+    """Every competitor's options, with the defaults filled in."""
+    for name in settings.options.keys() - COMPETITORS.keys():
+        raise unknown("competitor in [options]", name, COMPETITORS)
+    options = {}
+    for name, kind in COMPETITORS.items():
+        given = {key.replace("-", "_"): value for key, value in settings.options.get(name, {}).items()}
+        try:
+            options[name] = kind.options_type(**given)
+        except ValidationError as error:
+            raise explain(error, kind.options_type.model_fields, f"options.{name}.") from None
+    return options
+
+
+def restore(entry: Entry, device: torch.device) -> Competitor:
+    """A frozen competitor from its checkpoint alone."""
+    kind, plan = COMPETITORS[entry.card["competitor"]], entry.card["blueprint"]
+    focal_sets = plan["focal_sets"] and FocalSets(**plan["focal_sets"])
+    blueprint = Blueprint(plan["backbone"], tuple(plan["shape"]), plan["n_classes"], focal_sets)
+    with seeded(0):
+        model = kind(blueprint, kind.options_type(**entry.card["options"]))
+    model.load_state_dict(entry.tensors)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.eval().requires_grad_(False)
+
+
+class Workshop:
+    """Making one reads the training data and tries the backbone, so that bad input shows before long work."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        dataset: Dataset,
+        store: Store,
+        device: torch.device,
+        batcher: Batcher,
+        focal_sets: Callable[[], FocalSets],
+    ) -> None:
+        self.dataset, self.store, self.device, self.batcher = dataset, store, device, batcher
+        self._focal_sets = focal_sets
+        self.options = competitor_options(settings)
+        self.train, self.validation = (split.in_memory() for split in dataset.for_training(settings.train_limit))
+        self.backbone = settings.backbone or default_backbone(dataset.shape)
+        with seeded(0):
+            Blueprint(self.backbone, dataset.shape, dataset.n_classes).build_backbone()
+        self.recipe = Recipe(
+            settings.epochs,
+            settings.train_batch_size,
+            settings.learning_rate,
+            settings.cooldown,
+            settings.weight_decay,
+            settings.augment or default_augmentation(dataset.shape),
+        )
+
+    def key(self, role: Role, seed: int) -> str:
+        return digest(self._description(role, seed))
+
+    def model(self, role: Role, seed: int) -> tuple[Competitor, dict[str, Any]]:
+        """The trained model, frozen and on the device, and its card."""
+        key = self.key(role, seed)
+        entry = self.store.get("checkpoints", key) or self._make(role, seed, key)
+        return restore(entry, self.device), {"checkpoint": key, **entry.card}
+
+    def _blueprint(self, role: Role) -> Blueprint:
+        focal_sets = self._focal_sets() if COMPETITORS[role.competitor].uses_focal_sets else None
+        return Blueprint(self.backbone, self.dataset.shape, self.dataset.n_classes, focal_sets)
+
+    def _parts(self, role: Role) -> list[Role]:
+        parts = COMPETITORS[role.competitor].parts(self.options[role.competitor])
+        # In another role, such as the surrogate's, it must share no network with the competitor itself.
+        return parts if role.name == role.competitor else [p._replace(name=f"{role.name}/{p.name}") for p in parts]
+
+    def _description(self, role: Role, seed: int) -> dict[str, Any]:
+        parts = [self.key(part, seed) for part in self._parts(role)]
+        return {
+            "version": [TRAINING_VERSION, COMPETITORS[role.competitor].version],
+            **role._asdict(),
+            "seed": seed,
+            "options": self.options[role.competitor].model_dump(),
+            "blueprint": asdict(self._blueprint(role)),
+            "recipe": asdict(self.recipe),
+            "train": self.train.fingerprint,
+            **({"parts": parts, "validation": self.validation.fingerprint} if parts else {}),
+        }
+
+    def _untrained(self, role: Role, seed: int) -> Competitor:
+        blueprint = self._blueprint(role)
+        with seeded(derive_seed(seed, role.name, role.member, "weights")):
+            model = COMPETITORS[role.competitor](blueprint, self.options[role.competitor])
+        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _make(self, role: Role, seed: int, key: str) -> Entry:
+        parts = [self.model(part, seed)[0] for part in self._parts(role)]
+        model, started = self._untrained(role, seed), time.perf_counter()
+        if parts:
+            model.eval().assemble(parts, self.train, self.validation, self.batcher)
+        else:
+            self._train(model, role, seed, key)
+        made = {
+            "device": self.device.type,
+            "threads": torch.get_num_threads(),
+            "batch_size": self.batcher.size,
+            "seconds": round(time.perf_counter() - started, 1),
+        }
+        card = {**self._description(role, seed), "class_names": self.dataset.class_names, "made": made}
+        entry = self.store.put("checkpoints", key, card, model.state_dict())
+        self.store.discard_shelf(f"unfinished/{key}")
+        return entry
+
+    def _train(self, model: Competitor, role: Role, seed: int, key: str) -> None:
+        title = role.name if role.name in (role.competitor, "surrogate") else f"{role.name} member {role.member + 1}"
+        trainer = Trainer(model, self.train, self.recipe, derive_seed(seed, role.name, role.member), self.batcher)
+        shelf = f"unfinished/{key}"
+        for epoch in reversed(self.store.list_keys(shelf)):
+            if saved := self.store.get(shelf, epoch):
+                trainer.resume(saved.tensors)
+                break
+        resumed = f", resuming after epoch {trainer.epoch}" if trainer.epoch else ""
+        log.info("Training %s (seed %d) for %d epochs%s.", title, seed, self.recipe.epochs, resumed)
+        saved_at = time.monotonic()
+        for _ in trainer.epochs(f"Training {title}"):
+            if time.monotonic() - saved_at >= SAVE_EVERY_SECONDS:
+                self.store.put(shelf, f"{trainer.epoch:08}", {}, trainer.state())
+                for older in self.store.list_keys(shelf)[:-1]:
+                    self.store.discard(shelf, older)
+                saved_at = time.monotonic()
