@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -35,7 +36,9 @@ def _umap(array: np.ndarray) -> np.ndarray:
     from sklearn.neighbors import NearestNeighbors
 
     log.info("Loading UMAP. The first use after an install compiles it, which can take a few minutes.")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ExitStack() as restore:
+        # Numba shares OpenMP with PyTorch, and raises its thread count, on which later results depend.
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
         warnings.simplefilter("ignore")  # about optional parts of UMAP and threads, none of which apply
         import umap
 
