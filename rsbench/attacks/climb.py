@@ -7,7 +7,6 @@ from torch import Tensor
 
 from rsbench.attacks.arena import Arena
 from rsbench.attacks.target import Look, Objective
-from rsbench.core.threat import unit_length
 
 Watcher = Callable[[Tensor, Tensor, Look], None]
 """Is shown (rows, points, look) at every iterate."""
@@ -24,7 +23,6 @@ def climb(
     levels: Tensor,
     start: Tensor,
     plan: Sequence[tuple[Objective, float]],
-    momentum: float = 0.0,
     watch: Watcher | None = None,
 ) -> None:
     """From ``start``, take a step for each (objective, size in units of ε) of the plan, offering every iterate.
@@ -32,7 +30,7 @@ def climb(
     All of a shard's remaining samples take each step together, so batches stay full as samples leave.
     """
     balls = arena.balls(rows, levels)
-    x, heading = balls.project(start), None
+    x = balls.project(start)
     for objective, size in (*plan, (None, 0.0)):
         if not len(rows):
             break
@@ -42,12 +40,7 @@ def climb(
         left = arena.offer(rows, x, levels, look.lead)
         if objective is None:
             break
-        if momentum:
-            fresh = unit_length(look.gradient)
-            heading = fresh if heading is None else fresh.add_(heading, alpha=momentum)
-        else:
-            heading = look.gradient
+        x = balls.step(x, look.gradient, size)
         if left is not None:
-            rows, levels, balls, x, heading = rows[left], levels[left], balls[left], x[left], heading[left]
-        x = balls.step(x, heading, size)
+            rows, levels, balls, x = rows[left], levels[left], balls[left], x[left]
     arena.flush()

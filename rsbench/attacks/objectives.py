@@ -24,6 +24,11 @@ def margin(labels: Tensor) -> Objective:
     return lambda model, raw, rows: lead(model.class_scores(raw), labels[rows])
 
 
+def decision(labels: Tensor) -> Objective:
+    """The best rival's log-probability less the true class's."""
+    return lambda model, raw, rows: lead(model.log_probs(raw), labels[rows])
+
+
 def log_odds(labels: Tensor) -> Objective:
     """Of all rivals against the true class. It points where cross-entropy does, and never rounds to flat."""
 

@@ -32,6 +32,10 @@ class Target:
         self.model, self.labels, self.batcher = model, labels, batcher
         self._tally, self._generator = tally, generator
 
+    @property
+    def draws_per_look(self) -> int:
+        return EOT_DRAWS if self.model.random else 1
+
     def fresh_draws(self, count: int = EOT_DRAWS) -> list[int]:
         return attack_draws(count, self._generator) if self.model.random else []
 

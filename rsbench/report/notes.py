@@ -11,6 +11,7 @@ from rsbench.attacks.ledger import Record
 from rsbench.report.statistics import is_collapsed
 
 FAR_BELOW = 0.1
+STILL_FALLING = 0.005
 _CONVENTIONAL = ("pgd-own", "pgd")
 
 
@@ -28,6 +29,7 @@ def notes_on(
             *_collapse(seeds),
             *_overstatement(seeds, grid),
             *_nans(seeds),
+            *_unfinished(seeds),
             *_reading(read_as[name], draws),
             *_other_settings(seeds, grid),
         )
@@ -78,6 +80,15 @@ def _nans(seeds: Sequence[Record]) -> Iterator[str]:
         yield f"attacks drove its outputs to NaN for up to {most('nan_output')} images, which count as broken."
     if most("nan_gradient"):
         yield f"its gradient held NaN for up to {most('nan_gradient')} images. NaN was taken as 0; see flags.csv."
+
+
+def _unfinished(seeds: Sequence[Record]) -> Iterator[str]:
+    late = max(sum(found.flags.get("broken_late", 0) for found in record.attacks.values()) for record in seeds)
+    if late > max(1, STILL_FALLING * len(seeds[0].labels)):
+        yield (
+            f"adaptive was still breaking images when its budget ran out ({late} in its last turns), so the true "
+            "accuracy is probably lower. A higher --effort gives it more."
+        )
 
 
 def _reading(found: Mapping[str, Any], draws: int) -> Iterator[str]:

@@ -1,0 +1,55 @@
+"""What the cascade knows of each sample at the largest ε that has not broken it."""
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.arena import Arena
+from rsbench.attacks.target import Look
+
+MAX_RIVALS = 9
+
+
+class Frontier:
+    """Every table has an entry for each row of the arena. A *margin* is a rival's class score less the truth's."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self.level = torch.full_like(arena.labels, len(arena.grid) - 1)
+        self.point = arena.x.clone()
+        """Where the best margin was seen."""
+        self.margins = arena.x.new_full((len(arena.x), arena.target.model.n_classes), -torch.inf)
+        """[n, N]: the best seen for each rival."""
+
+    def move(self, rows: Tensor, levels: Tensor) -> None:
+        """Go to other levels, at which nothing is known."""
+        self.level[rows] = levels
+        self.margins[rows] = -torch.inf
+
+    def watch(self, rows: Tensor, points: Tensor, look: Look) -> None:
+        margins, known = self.margins_of(look, rows), self.margins[rows]
+        better = margins.amax(1) > known.amax(1)
+        self.point[rows] = torch.where(better.view(-1, 1, 1, 1), points, self.point[rows])
+        self.margins[rows] = torch.maximum(known, margins)
+
+    def margins_of(self, look: Look, rows: Tensor) -> Tensor:
+        """[B, N], with −inf for the true class and for a NaN."""
+        truth = self.arena.labels[rows, None]
+        margins = (look.scores - look.scores.gather(1, truth)).to(self.margins).scatter(1, truth, -torch.inf)
+        return margins.masked_fill(margins.isnan(), -torch.inf)
+
+    def gap(self, rows: Tensor, rivals: Tensor | None = None) -> Tensor:
+        """How far the best margin is from 0: that of any rival, or of each sample's one of ``rivals`` [n]."""
+        return -(self.margins[rows].amax(1) if rivals is None else self.margins[rows, rivals[rows]])
+
+    def promising_rivals(self) -> Tensor:
+        """[at most 9, n]: each sample's rivals, by the best margin seen for them."""
+        return self.margins.topk(min(MAX_RIVALS, self.margins.shape[1] - 1)).indices.T
+
+    def holds(self, rows: Tensor) -> Tensor:
+        """[B] bool: not yet broken at its level."""
+        return self.arena.judge.level[rows] > self.level[rows]
+
+    def standing(self, rows: Tensor) -> Tensor:
+        """Those of the rows that hold, the nearest to breaking first."""
+        rows = rows[self.holds(rows)]
+        return rows[self.gap(rows).argsort(stable=True)]

@@ -1,0 +1,85 @@
+"""The costly part of the cascade: which stage runs next, on which survivors, and when to stop.
+
+A stage first runs on a pilot group of the samples nearest to breaking. The most margin that it gains there
+is its *reach*, and it goes on to every sample within reach. So each model sets its own shares: a smooth one
+pays for little more than the pilots, and on a masked one the effort moves to Square.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks import moves
+from rsbench.attacks.frontier import Frontier
+from rsbench.attacks.schedule import Schedule
+
+_SMALLEST_PILOT = 8
+_SMALLEST_BUDGET = 32  # in samples: a handful of survivors still gets a few whole turns
+_WIDEST = 0.4  # of the survivors, in one turn of a stage that breaks nothing, unless the pilot is wider
+_GROWTH = 1.25  # of a stage's length from turn to turn, as its share of the survivors shrinks
+_MEMORY = 0.5  # of a stage's reach that lasts into its next turn, since a small pilot may be unlucky
+_IN_TURNS = {"restart": moves.restart, "square": moves.square, "polish": moves.polish}
+
+
+class Siege:
+    def __init__(self, front: Frontier, schedule: Schedule, rows: Tensor) -> None:
+        self.front, self.schedule, self.rows = front, schedule, front.standing(rows)
+        self._tally = front.arena.tally
+        self._draws = front.arena.target.draws_per_look
+        self._end = self._tally.passes + self._draws * schedule.budget * max(len(self.rows), _SMALLEST_BUDGET)
+
+    def each_rival(self) -> None:
+        """Targeted runs, from each sample's most promising rival to its least."""
+        front, reach = self.front, 0.0
+        for turn, rivals in enumerate(front.promising_rivals() if self.schedule.targeted else ()):
+            move = partial(moves.targeted, rivals=rivals)
+            reach = self._spread(move, self.schedule.targeted, 2, partial(front.gap, rivals=rivals), reach, turn)
+
+    def take_turns(self) -> None:
+        """Restarts, Square and polish in turn, each from what the others found, until all retire or passes run out."""
+        front, schedule = self.front, self.schedule
+        idle = {name: 0 for name in _IN_TURNS if getattr(schedule, name)}
+        reach, turn = dict.fromkeys(idle, 0.0), 0
+        while idle and len(before := front.standing(self.rows)):
+            for name in list(idle):
+                length, passes = round(getattr(schedule, name) * _GROWTH**turn), 1 if name == "square" else 2
+                reach[name] = self._spread(_IN_TURNS[name], length, passes, front.gap, _MEMORY * reach[name], turn)
+                hopeful = (front.gap(front.standing(self.rows)) < reach[name]).any()
+                idle[name] = 0 if hopeful else idle[name] + 1
+                if idle[name] == schedule.patience:
+                    del idle[name]
+            if self._tally.passes >= self._end:
+                self._tally.flag("broken_late", before, ~front.holds(before))
+                return
+            turn += 1
+
+    def _spread(
+        self,
+        move: Callable[[Frontier, Tensor, int], None],
+        length: int,
+        passes_a_step: int,
+        gap: Callable[[Tensor], Tensor],
+        reach: float,
+        turn: int,
+    ) -> float:
+        """Run ``move`` on the pilot group, then in waves on the samples within its reach. Gives the reach."""
+        front, schedule = self.front, self.schedule
+        rows = front.standing(self.rows)
+        gaps, order = gap(rows).sort(stable=True)
+        pilot = max(_SMALLEST_PILOT, math.ceil(schedule.pilot * len(rows) / 2**turn))
+        allowed, done = max(pilot, math.ceil(_WIDEST * len(rows) / _GROWTH**turn)), 0
+        while True:
+            affordable = math.ceil((self._end - self._tally.passes) / (length * passes_a_step * self._draws))
+            end = min(max(pilot, int((gaps < reach).sum())), allowed, done + affordable, len(rows))
+            if end <= done:
+                return reach
+            wave = rows[order[done:end]]
+            move(front, wave, length)
+            broken = int((~front.holds(wave)).sum())
+            gains = torch.nan_to_num(gaps[done:end] - gap(wave), nan=0.0, posinf=0.0)
+            reach, done = max(reach, schedule.slack * float(gains.max())), end
+            allowed += 2 * broken
+            self._end += self._draws * schedule.reward * broken

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from torch import nn
+from torch.nn import functional as F
+
+import rsbench
+from rsbench.cli.main import main
+from rsbench.data.dataset import as_pixels
+from rsbench.data.named import load_digits
+
+QUICK = {"epochs": 12, "learning_rate": 0.003, "train_limit": 500, "method": "confusion", "limit": 24, "draws": 4}
+QUICK["options"] = {"ensemble": {"members": 2}}
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """(x, y): 100 test images."""
+    test = load_digits().test[:100]
+    return as_pixels(test.images()), test.labels
+
+
+@pytest.fixture(scope="session")
+def _trained_state():
+    train = load_digits().train
+    x, y = as_pixels(train.images()), train.labels
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        net = _small_net()
+        optimiser = torch.optim.Adam(net.parameters(), 0.01)
+        for _ in range(150):
+            rows = torch.randint(len(x), (128,))
+            optimiser.zero_grad()
+            F.cross_entropy(net(x[rows]), y[rows]).backward()
+            optimiser.step()
+    return net.state_dict()
+
+
+def _small_net():
+    return nn.Sequential(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Linear(216, 10))
+
+
+@pytest.fixture
+def net(_trained_state):
+    """A small CNN that is about 97% right on the digits."""
+    net = _small_net()
+    net.load_state_dict(_trained_state)
+    return net.eval()
+
+
+@pytest.fixture
+def project(tmp_path, net, digits):
+    """A user's folder with net.py, net.pt and data.npz, and the flags that attack them."""
+    torch.save(net.state_dict(), tmp_path / "net.pt")
+    np.savez(tmp_path / "data.npz", x_test=digits[0][:40].numpy(), y_test=digits[1][:40].numpy())
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Sequential):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x)\n"
+        "def mine():\n"
+        "    return Net(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Linear(216, 10))\n"
+    )
+    model = ["--model", "net.py:mine", "--weights", "net.pt"]
+    return ["attack", *model, "--data", "data.npz", "--out", "out", "--eps", "0,0.05,0.1", "--attack", "fgsm,margin"]
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory):
+    """A run folder with all seven competitors. Tests that write use a copy."""
+    out = tmp_path_factory.mktemp("run")
+    rsbench.train(out=out, **QUICK)
+    return out
+
+
+@pytest.fixture
+def cli():
+    def invoke(*arguments, status=0):
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return invoke
