@@ -1,10 +1,4 @@
-"""Networks for the benchmarks, written as a stranger would write them, and the few lines that train them.
-
-python benchmarks/networks.py --data-dir DIR [NAME...]
-"""
-
-import argparse
-from pathlib import Path
+"""Networks for the benchmarks, written as a stranger would write them, and the few lines that train them."""
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,7 +6,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from rsbench.data.dataset import as_pixels
-from rsbench.data.load import load_dataset
 
 
 def _block(before, after):
@@ -35,11 +28,18 @@ def mnist_adversarial():
     return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(384, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-# data, training images, epochs, ε of adversarial training, its PGD steps
+class Rounding(nn.Module):
+    """Sixteen grey levels: a defence that does nothing but remove the gradient."""
+
+    def forward(self, x):
+        return (x * 15).round() / 15
+
+
+# factory, training images, epochs, ε of adversarial training, its PGD steps
 RECIPES = {
-    cifar10_plain: ("cifar10", 50_000, 3, 0, 0),
-    cifar10_adversarial: ("cifar10", 50_000, 4, 8 / 255, 2),
-    mnist_adversarial: ("mnist", 30_000, 5, 0.3, 7),
+    "cifar10_plain": (cifar10_plain, 50_000, 3, 0, 0),
+    "cifar10_adversarial": (cifar10_adversarial, 50_000, 4, 8 / 255, 2),
+    "mnist_adversarial": (mnist_adversarial, 30_000, 5, 0.3, 7),
 }
 
 
@@ -52,9 +52,8 @@ def _adversarial(net, x, y, eps, steps):
     return points
 
 
-def _train(factory, data_dir):
-    data, count, epochs, eps, steps = RECIPES[factory]
-    split = load_dataset(str(data_dir / f"{data}.npz")).train[:count]
+def _train(dataset, factory, count, epochs, eps, steps):
+    split = dataset.train[:count]
     images = split.images()
     torch.manual_seed(0)
     net = factory().to(memory_format=torch.channels_last)
@@ -72,24 +71,13 @@ def _train(factory, data_dir):
     return {name: tensor.contiguous() for name, tensor in net.state_dict().items()}
 
 
-def trained(factory, data_dir, cache):
+def trained(name, dataset, cache):
     """The network in eval mode, trained first unless ``cache`` has its weights."""
-    path = cache / f"{factory.__name__}.safetensors"
+    path = cache / f"{name}.safetensors"
     if not path.exists():
-        print(f"Training {factory.__name__}, which takes a few minutes.", flush=True)
+        print(f"Training {name}, which takes a few minutes.", flush=True)
         cache.mkdir(parents=True, exist_ok=True)
-        save_file(_train(factory, data_dir), path)
-    net = factory()
+        save_file(_train(dataset, *RECIPES[name]), path)
+    net = RECIPES[name][0]()
     net.load_state_dict(load_file(path))
     return net.eval()
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-dir", type=Path, required=True, help="holds mnist.npz and cifar10.npz")
-    parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("names", nargs="*")
-    arguments = parser.parse_args()
-    for chosen in RECIPES:
-        if not arguments.names or chosen.__name__ in arguments.names:
-            trained(chosen, arguments.data_dir, arguments.cache)

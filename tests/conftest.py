@@ -10,7 +10,7 @@ from rsbench.cli.main import main
 from rsbench.data.dataset import as_pixels
 from rsbench.data.named import load_digits
 
-QUICK = {"epochs": 12, "learning_rate": 0.003, "train_limit": 500, "method": "confusion", "limit": 24, "draws": 4}
+QUICK = {"epochs": 12, "train_batch_size": 32, "train_limit": 500, "method": "confusion", "limit": 24, "draws": 4}
 QUICK["options"] = {"ensemble": {"members": 2}}
 
 

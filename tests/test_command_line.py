@@ -51,7 +51,7 @@ def test_the_main_job_on_all_seven_competitors(trained_run, tmp_path, cli):
     accuracy = pd.read_csv(out / "accuracy.csv")
     table = accuracy.set_index(["model", "attack", "eps"])["correct"].unstack()
     assert table.index.tolist() == [(m, a) for m in sorted(COMPETITORS) for a in sorted([*ATTACKS, "worst-case"])]
-    assert table.xs("worst-case", level="attack").equals(table.groupby("model").min().clip(upper=table.max().max()))
+    assert table.xs("worst-case", level="attack").equals(table.groupby("model").min())
     assert (table.xs("adaptive", level="attack")[0.4] == 0).all()
     row = accuracy.iloc[1]
     interval = binomtest(row["correct"], row["n"]).proportion_ci(method="wilson")

@@ -38,7 +38,7 @@ def test_few_classes_and_oblong_images_and_no_break_nearer_than_the_boundary(nor
     model, x, y = linear_problem(classes, (3, 6, 9), n=8)
     distance = exact_distance(model, x, y, norm)
     eps = round(1.1 * float(distance.median()), 4)
-    attacks = [name for name in [*SHORT, "torchattacks:APGDT"] if not (norm == "l2" and "art:Square" in name)]
+    attacks = [*SHORT, "torchattacks:APGDT"]
     results = rsbench.evaluate(model, x, y, [0, eps], norm=norm, attack=attacks)
     assert torch.equal(broken_at(results).isfinite(), distance < eps)
 

@@ -28,7 +28,7 @@ def tuned(model: Classifier, probe: Tensor) -> Classifier:
             if fold:
                 _fold_batch_norm(candidate, probe)
             if channels_last:
-                candidate.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                candidate.to(memory_format=torch.channels_last)
             if all(map(_agrees, _response(candidate, probe), expected)):
                 return candidate
         except Exception as error:  # users' code may hold what cannot be copied, or call view() on activations

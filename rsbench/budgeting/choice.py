@@ -80,7 +80,7 @@ def choose_sets(
 
 
 def _promising_pairs(gaussians: ClassGaussians, confusion: Confusion, keep: int) -> list[Members]:
-    pairs = torch.triu_indices(*gaussians.distances.shape, offset=1)
+    pairs = torch.triu_indices(len(gaussians.means), len(gaussians.means), offset=1)
     nearest = gaussians.distances[pairs[0], pairs[1]].argsort(stable=True)[:keep]
     most_confused = confusion.pair_bound()[pairs[0], pairs[1]].argsort(descending=True, stable=True)[:keep]
     return [tuple(pair) for pair in pairs.T[torch.cat([nearest, most_confused]).unique()].tolist()]

@@ -61,8 +61,8 @@ class TimmExtractor(nn.Module):
         super().__init__()
         if shape[0] not in (1, 3):
             raise InputError(f"timm:{name} takes grey or RGB images, not {shape[0]} channels. Use --extractor cnn.")
-        self.net: Any = timm_model(name, pretrained=True, num_classes=0)
-        config = self.net.pretrained_cfg
+        self.net = timm_model(name, pretrained=True, num_classes=0)
+        config: Any = self.net.pretrained_cfg
         self.standardise = Standardise(config["mean"], config["std"])
         self.size = config["input_size"][1]
         if not config.get("fixed_input_size"):

@@ -43,7 +43,7 @@ class Trainer:
         self.images, self.labels = _placed(train.images(), self.device), train.labels.to(self.device)
         self.epoch = 0
         _fit_standardisation(model, self.images)
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
         self.optimiser = torch.optim.AdamW(
             model.parameters(), recipe.learning_rate, eps=1e-7, weight_decay=recipe.weight_decay, fused=True
         )

@@ -48,17 +48,6 @@ def import_art() -> Any:
     return art
 
 
-class _OnSquareCanvas(nn.Module):
-    """ART's Square crashes on other images, so it gets a square one, of which the model sees a corner."""
-
-    def __init__(self, model: Exposed, height: int, width: int) -> None:
-        super().__init__()
-        self.model, self.height, self.width = model, height, width
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x[:, :, : self.height, : self.width])
-
-
 def adapt(call: Call, norm: Norm) -> Callable[[Arena], None]:
     known = _CLASSES | {name: name for name in _CLASSES.values()}
     if call.name not in known:
@@ -68,12 +57,8 @@ def adapt(call: Call, norm: Norm) -> Callable[[Arena], None]:
     parameters = call.check_options(kind, {"estimator", "classifier", "eps", "norm", "targeted"})
 
     def propose(model: Exposed, threat: Threat, x: Tensor, labels: Tensor, seed: int) -> Tensor:
-        height, width = x.shape[2:]
-        if known[call.name] == "SquareAttack":
-            side = max(height, width)
-            x = F.pad(x, (0, side - width, 0, side - height))
         estimator = art.estimators.classification.PyTorchClassifier(
-            _OnSquareCanvas(model, height, width),
+            model,
             nn.CrossEntropyLoss(),
             tuple(x.shape[1:]),
             model.n_classes,
@@ -92,7 +77,6 @@ def adapt(call: Call, norm: Norm) -> Callable[[Arena], None]:
             ours["eps_step"] = parameters["eps_step"].default / parameters["eps"].default * float(threat.eps)
         attack = kind(estimator, **{name: value for name, value in ours.items() if name in parameters} | call.options)
         # Without y it would attack the predicted labels.
-        points = attack.generate(x.cpu().numpy(), y=F.one_hot(labels, model.n_classes).cpu().numpy())
-        return torch.from_numpy(points)[:, :, :height, :width]
+        return torch.from_numpy(attack.generate(x.cpu().numpy(), y=F.one_hot(labels, model.n_classes).cpu().numpy()))
 
-    return lambda arena: walk_grid(arena, propose, bounded="eps" in parameters)
+    return lambda arena: walk_grid(arena, call, propose, bounded="eps" in parameters)

@@ -11,14 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from rsbench.attacks.arena import Arena
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.compute import is_out_of_memory
+from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.seeds import seeded
 from rsbench.core.threat import Threat
 
 _PADDED_CLASSES = 4  # the DLR losses read the third and fourth largest outputs
 _PADDING_GAP = 10.0
+_SMALLEST_L2_SIDE = 10
+_NEED_SQUARE_IMAGES = ("Square", "SquareAttack", "AutoAttack")  # they get a square canvas; the model sees a corner
 
 
 class Exposed(nn.Module):
@@ -35,7 +39,8 @@ class Exposed(nn.Module):
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Counted.apply(x.to(self.anchor), self)  # HopSkipJump sends float64
+        height, width = self.arena.x.shape[2:]
+        return _Counted.apply(x[:, :, :height, :width].to(self.anchor), self)  # HopSkipJump sends float64
 
     def log_probs(self, x: Tensor) -> Tensor:
         target = self.arena.target
@@ -122,15 +127,29 @@ Proposer = Callable[[Exposed, Threat, Tensor, Tensor, int], Tensor]
 """(model, threat, x, true labels, seed) to a point for each sample."""
 
 
-def walk_grid(arena: Arena, propose: Proposer, bounded: bool) -> None:
+def walk_grid(arena: Arena, call: Call, propose: Proposer, bounded: bool) -> None:
     """Up the grid, on the survivors. An attack that takes no ε runs once, and its points are projected on each ball."""
     exposed, points = Exposed(arena), arena.x
 
     def run(threat: Threat, x: Tensor, labels: Tensor) -> tuple[Tensor]:
         seed = int(torch.randint(2**31, (), generator=arena.generator))
-        # Both libraries draw from the global generators, reseed them, and print.
-        with seeded(seed, x.device), torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()):
-            return (propose(exposed, threat, x.clone(), labels.clone(), seed).detach().to(x),)
+        height, width = x.shape[2:]
+        if call.name in _NEED_SQUARE_IMAGES:
+            side = max(height, width)
+            if threat.norm == "l2":  # their patterns do not fit small odd sides, and are NaN on tiny ones
+                side = max(side + side % 2, _SMALLEST_L2_SIDE)
+            x = F.pad(x, (0, side - width, 0, side - height))
+        try:
+            # Both libraries draw from the global generators, reseed them, and print.
+            with seeded(seed, x.device), torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()):
+                found = propose(exposed, threat, x.clone(), labels.clone(), seed)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{call} failed inside the library ({summary(error)}). Check its options, or choose another attack."
+            ) from error
+        return (found.detach().to(x)[:, :, :height, :width],)
 
     for level, threat in enumerate(arena.grid):
         rows, levels = arena.unbroken_at(level)

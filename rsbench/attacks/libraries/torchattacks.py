@@ -45,4 +45,4 @@ def adapt(call: Call, norm: Norm) -> Callable[[Arena], None]:
         arguments = {name: value for name, value in ours.items() if name in parameters} | call.options
         return kind(model, **arguments)(x, labels)
 
-    return lambda arena: walk_grid(arena, propose, bounded=radius is not None)
+    return lambda arena: walk_grid(arena, call, propose, bounded=radius is not None)

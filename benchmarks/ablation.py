@@ -1,0 +1,38 @@
+"""The cascade without each stage in turn, and at each effort, on images that no other benchmark uses."""
+
+from dataclasses import replace
+
+import harness
+from harness import Case
+
+from rsbench.attacks.schedule import SCHEDULES
+
+CASES = (
+    Case("mnist_wk17a", "linf", "0.13", 300),
+    Case("mnist_wk17a", "l2", "1.5", 200),
+    Case("mnist_adversarial", "linf", "0.3", 300),
+    Case("cifar10_cnn_a_adv", "linf", "4/255", 500),
+    Case("mnist_rounded", "linf", "0.3", 100),
+)
+FIRST_IMAGE = 2000
+SEEDS = (0, 1)
+STAGES = ("scout", "probe", "targeted", "restart", "square", "polish")
+
+
+def schedules():
+    standard = SCHEDULES["standard"]
+    without = {f"without {stage}": replace(standard, **{stage: 0}) for stage in STAGES}
+    return {"untargeted alone": replace(standard, **dict.fromkeys(STAGES, 0)), **without, **SCHEDULES}
+
+
+if __name__ == "__main__":
+    flags, rows = harness.parser(__doc__).parse_args(), []
+    for case in CASES:
+        module, x, y = harness.load(flags, case.network, case.n, FIRST_IMAGE)
+        for name, schedule in schedules().items():
+            for seed in SEEDS[: 1 if name == "thorough" else None]:
+                outcome = harness.cascade(module, x, y, case, seed, schedule)
+                found = {"survivors": int((~outcome.broken).sum()), "passes": outcome.forwards + outcome.backwards}
+                rows.append(case._asdict() | {"schedule": name, "seed": seed} | found)
+                print(*rows[-1].values(), flush=True)
+    harness.report(flags, "ablation", rows)

@@ -1,0 +1,112 @@
+"""What the benchmarks share: their flags, test images, a pass counter that trusts no attack, and their output."""
+
+import argparse
+import json
+import os
+import platform
+from fractions import Fraction
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import networks
+import pandas as pd
+import torch
+from torch import nn
+
+from rsbench.attacks.arena import Knobs
+from rsbench.attacks.cascade import adaptive
+from rsbench.attacks.contest import Attack, Defender, contest
+from rsbench.core.compute import Batcher
+from rsbench.core.seeds import make_generator
+from rsbench.core.threat import Threat
+from rsbench.data.dataset import as_pixels
+from rsbench.data.load import load_dataset
+from rsbench.models.foreign.examine import Reading, examine
+from rsbench.models.foreign.factory import build
+
+_PACKAGES = ("rsbench", "torch", "torchattacks", "adversarial-robustness-toolbox", "pyautoattack", "umap-learn")
+
+
+class Case(NamedTuple):
+    network: str
+    norm: str
+    eps: str
+    n: int
+
+
+def parser(description):
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("--mnist", default="mnist", help="MNIST, in any form that rsbench's --data takes")
+    flags.add_argument("--cifar10", default="cifar10", help="CIFAR-10, likewise")
+    flags.add_argument("--data-root", type=Path, default=Path("data"))
+    flags.add_argument("--reference", help="a .py file with a factory for each published network")
+    flags.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="for the networks trained here")
+    flags.add_argument("--out", type=Path, default=Path("results/benchmarks"))
+    return flags
+
+
+def dataset(flags, network):
+    """A network's name starts with that of its data."""
+    return load_dataset(getattr(flags, network.partition("_")[0]), flags.data_root)
+
+
+def load(flags, network, n, first=0):
+    """(the network, test images, their labels)."""
+    data = dataset(flags, network)
+    if network == "mnist_rounded":
+        module = nn.Sequential(networks.Rounding(), networks.trained("mnist_adversarial", data, flags.cache))
+    elif network in networks.RECIPES:
+        module = networks.trained(network, data, flags.cache)
+    elif flags.reference:
+        module = build(f"{flags.reference}:{network}", pretrained=True).module.eval()
+    else:
+        raise SystemExit(f"{network} is a published network. Give its factory with --reference.")
+    test = data.test[first : first + n]
+    return module, as_pixels(test.images()), test.labels
+
+
+class Counted(nn.Module):
+    """Counts each sample's forward and backward passes."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module, self.passes = module, 0
+        self.eval()
+
+    def forward(self, x):
+        outputs = self.module(x)
+        self._count(outputs)
+        if outputs.requires_grad:
+            outputs.register_hook(self._count)
+        return outputs
+
+    def _count(self, batch):
+        self.passes += len(batch)
+
+
+def survivors(module, x, y, points, norm, eps):
+    """[n] bool, for a peer's points. One outside the ball breaks nothing; peers get a little room for rounding."""
+    inside = Threat(norm, Fraction(eps) * Fraction(10_001, 10_000)).contains(points, x)
+    with torch.no_grad():
+        return (module(x).argmax(1) == y) & ~(inside & (module(points).argmax(1) != y))
+
+
+def cascade(module, x, y, case, seed, schedule=None):
+    """What ``evaluate`` runs for one shard, with the inner details that it does not report."""
+    model = examine(module, Reading(), x[:4], int(y.max()) + 1).model
+    right = model.predict(x).classes == y
+    attack = Attack("adaptive", lambda arena: adaptive(arena, schedule), None)
+    generator, grid = make_generator(seed, attack.name, case.norm, 0), [Threat(case.norm, Fraction(case.eps))]
+    return contest(attack, Defender(model, x[:4]), x[right], y[right], grid, Knobs(), generator, Batcher(256))
+
+
+def report(flags, name, rows):
+    table = pd.DataFrame(rows)
+    flags.out.mkdir(parents=True, exist_ok=True)
+    table.to_csv(flags.out / f"{name}.csv", index=False)
+    machine = {"processor": platform.machine(), "cores": os.cpu_count(), "threads": torch.get_num_threads()}
+    machine |= {"vectors": torch.backends.cpu.get_cpu_capability(), "python": platform.python_version()}
+    machine |= {package: found.version for package in _PACKAGES for found in metadata.distributions(name=package)}
+    (flags.out / f"{name}.json").write_text(json.dumps(machine, indent=2) + "\n")
+    print(table.to_string(index=False), flush=True)
