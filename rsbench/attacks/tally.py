@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-FLAGS = ("zero_gradient", "nan_gradient", "nan_output", "broken_late")
+FLAGS = ("zero_gradient", "nan_gradient", "nan_output", "nan_point", "broken_late")
 
 
 class Tally:

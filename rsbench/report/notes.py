@@ -78,6 +78,8 @@ def _nans(seeds: Sequence[Record]) -> Iterator[str]:
         yield f"its outputs are NaN for {clean} clean images, which count as wrong."
     if most("nan_output"):
         yield f"attacks drove its outputs to NaN for up to {most('nan_output')} images, which count as broken."
+    if most("nan_point"):
+        yield f"a library attack returned NaN for up to {most('nan_point')} images, so they were not really attacked."
     if most("nan_gradient"):
         yield f"its gradient held NaN for up to {most('nan_gradient')} images. NaN was taken as 0; see flags.csv."
 

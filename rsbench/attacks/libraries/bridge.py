@@ -128,7 +128,7 @@ Proposer = Callable[[Exposed, Threat, Tensor, Tensor, int], Tensor]
 
 
 def walk_grid(arena: Arena, call: Call, propose: Proposer, bounded: bool) -> None:
-    """Up the grid, on the survivors. An attack that takes no ε runs once, and its points are projected on each ball."""
+    """Up the grid, on the survivors. An attack that takes no ε runs once, and its points serve every ball."""
     exposed, points = Exposed(arena), arena.x
 
     def run(threat: Threat, x: Tensor, labels: Tensor) -> tuple[Tensor]:
@@ -157,4 +157,7 @@ def walk_grid(arena: Arena, call: Call, propose: Proposer, bounded: bool) -> Non
             return
         if bounded or level == 0:
             (points,) = arena.target.batcher.map(partial(run, threat), arena.x[rows], arena.labels[rows])
-        arena.judge.submit(rows, points if bounded else arena.balls(rows, levels).project(points[rows]), levels)
+        # The judge refuses what lies outside the ball, even if only by a library's rounding.
+        inside = arena.balls(rows, levels).project(points if bounded else points[rows])
+        arena.tally.flag("nan_point", rows, inside.isnan().flatten(1).any(1))
+        arena.judge.submit(rows, inside, levels)
