@@ -16,7 +16,7 @@ CASES = (
 )
 FIRST_IMAGE = 2000
 SEEDS = (0, 1)
-STAGES = ("scout", "probe", "targeted", "restart", "square", "polish")
+STAGES = ("scout", "probe", "targeted", "shrink", "restart", "square", "polish")
 
 
 def schedules():

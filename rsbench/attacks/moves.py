@@ -1,5 +1,7 @@
 """The cascade's stages. Each attacks the given rows at their frontier levels, for ``length`` steps or queries."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,6 +14,8 @@ from rsbench.attacks.target import Look, Objective
 
 _DIVERSIFYING_STEPS = 2
 _FIRST_POLISH = 0.25  # of ε
+_SHRINKING_SHARE = 0.75  # of the steps; the rest are inside the true ball
+_FIRST_SHRINK = (3.0, 10.0)  # the range, in radii, of the first step
 _WARM_SPAN = (0.005, 1.0)  # of Square's schedule: its largest squares would only undo a good start
 _PROBE_SPAN = (0.0, 0.05)
 
@@ -48,6 +52,23 @@ def restart(front: Frontier, rows: Tensor, length: int) -> None:
     margin = objectives.margin(arena.labels)
     plan = [(objectives.weighted(mixture), 1.0)] * _DIVERSIFYING_STEPS + [(margin, size) for size in cosine(length)]
     _climb(front, rows, arena.balls(rows, front.level[rows]).random_point(arena.generator), plan)
+
+
+def shrink(front: Frontier, rows: Tensor, length: int) -> None:
+    """Up the margin in a ball that starts as wide as the whole domain, and closes in on the true one.
+
+    A network that is flat near an image can still be steep further out. Coming from there finds strong changes
+    of a few pixels, to which no gradient inside the ball points.
+    """
+    arena = front.arena
+    balls, margin = arena.balls(rows, front.level[rows]), objectives.margin(arena.labels)
+    sizes = cosine(length, float(torch.empty(()).uniform_(*_FIRST_SHRINK, generator=arena.generator)))
+    x, outside = balls.random_point(arena.generator), int(_SHRINKING_SHARE * length)
+    for step, size in enumerate(sizes[:outside]):
+        wider = replace(balls, radius=balls.radius * (balls.widest / balls.radius) ** (1 - step / outside))
+        x = wider.project(x)
+        x = wider.step(x, arena.target.look(x, rows, margin).gradient, size)
+    _climb(front, rows, x, [(margin, size) for size in sizes[outside:]])
 
 
 def polish(front: Frontier, rows: Tensor, length: int) -> None:

@@ -7,18 +7,19 @@ from rsbench.attacks.arena import Effort
 
 @dataclass(frozen=True)
 class Schedule:
-    """The first seven are the stages' lengths, in steps or queries. A length of 0 leaves a stage out."""
+    """The first eight are the stages' lengths, in steps or queries. A length of 0 leaves a stage out."""
 
     untargeted: int = 10
     scout: int = 2
     probe: int = 16
     targeted: int = 15
+    shrink: int = 30
     restart: int = 30
     square: int = 120
     polish: int = 15
 
     budget: int = 200
-    """Passes for the last four stages, for each sample that reaches them."""
+    """Passes for the last five stages, for each sample that reaches them."""
     reward: int = 1500
     """Further passes for each sample that they break."""
     pilot: float = 0.2
@@ -30,7 +31,9 @@ class Schedule:
 
 
 SCHEDULES: dict[Effort, Schedule] = {
-    "quick": Schedule(scout=1, probe=8, targeted=10, restart=20, square=60, budget=30, reward=300, pilot=0.05),
+    "quick": Schedule(
+        scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05
+    ),
     "standard": Schedule(),
-    "thorough": Schedule(20, 5, 100, 40, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4),
+    "thorough": Schedule(20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4),
 }

@@ -21,7 +21,7 @@ _SMALLEST_BUDGET = 32  # in samples: a handful of survivors still gets a few who
 _WIDEST = 0.4  # of the survivors, in one turn of a stage that breaks nothing, unless the pilot is wider
 _GROWTH = 1.25  # of a stage's length from turn to turn, as its share of the survivors shrinks
 _MEMORY = 0.5  # of a stage's reach that lasts into its next turn, since a small pilot may be unlucky
-_IN_TURNS = {"restart": moves.restart, "square": moves.square, "polish": moves.polish}
+_IN_TURNS = {"shrink": moves.shrink, "restart": moves.restart, "square": moves.square, "polish": moves.polish}
 
 
 class Siege:
@@ -39,7 +39,7 @@ class Siege:
             reach = self._spread(move, self.schedule.targeted, 2, partial(front.gap, rivals=rivals), reach, turn)
 
     def take_turns(self) -> None:
-        """Restarts, Square and polish in turn, each from what the others found, until all retire or passes run out."""
+        """The last four stages in turn, until all have retired or the passes run out."""
         front, schedule = self.front, self.schedule
         idle = {name: 0 for name in _IN_TURNS if getattr(schedule, name)}
         reach, turn = dict.fromkeys(idle, 0.0), 0

@@ -64,6 +64,11 @@ class Balls(ABC):
     def __getitem__(self, rows: Tensor) -> Self:
         return replace(self, origin=self.origin[rows], radius=self.radius[rows])
 
+    @property
+    @abstractmethod
+    def widest(self) -> float:
+        """The radius at which a ball holds the whole domain."""
+
     @abstractmethod
     def project(self, points: Tensor) -> Tensor:
         """The allowed points nearest to ``points``."""
@@ -87,6 +92,10 @@ class Balls(ABC):
 
 
 class LinfBalls(Balls):
+    @property
+    def widest(self) -> float:
+        return self.domain.high - self.domain.low
+
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:
         low, high = self.origin - self.radius, self.origin + self.radius
@@ -104,6 +113,10 @@ class LinfBalls(Balls):
 
 
 class L2Balls(Balls):
+    @property
+    def widest(self) -> float:
+        return (self.domain.high - self.domain.low) * self.origin.shape[1:].numel() ** 0.5
+
     def project(self, points: Tensor) -> Tensor:
         """The nearest point is clamp(origin + t·offset) for the largest t ≤ 1 that stays in the ball.
 
