@@ -54,8 +54,8 @@ def dataset(flags, network):
 def load(flags, network, n, first=0):
     """(the network, test images, their labels)."""
     data = dataset(flags, network)
-    if network == "mnist_rounded":
-        module = nn.Sequential(networks.Rounding(), networks.trained("mnist_adversarial", data, flags.cache))
+    if network.endswith("_half_masked"):
+        module = networks.HalfMasked(load(flags, network.removesuffix("_half_masked"), n)[0]).eval()
     elif network in networks.RECIPES:
         module = networks.trained(network, data, flags.cache)
     elif flags.reference:

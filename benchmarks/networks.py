@@ -28,11 +28,12 @@ def mnist_adversarial():
     return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(384, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-class Rounding(nn.Module):
-    """Sixteen grey levels: a defence that does nothing but remove the gradient."""
+class HalfMasked(nn.Sequential):
+    """The same answers, with no gradient wherever the answer is an odd class."""
 
     def forward(self, x):
-        return (x * 15).round() / 15
+        logits = super().forward(x)
+        return logits.where(logits.argmax(1, keepdim=True) % 2 == 0, logits.detach())
 
 
 # factory, training images, epochs, ε of adversarial training, its PGD steps

@@ -40,8 +40,8 @@ def test_the_top_of_a_curve_is_that_eps_alone_and_the_curve_costs_under_twice_as
 
 
 def test_it_matches_autoattack_at_under_a_tenth_of_its_passes(net, digits):
-    results = rsbench.evaluate(net, *digits, "0.1", attack="adaptive,torchattacks:AutoAttack", limit=30)
-    assert 0 < correct(results, "adaptive")[0] == correct(results)[0] < 25
+    results = rsbench.evaluate(net, *digits, "0.1", attack="adaptive,torchattacks:AutoAttack")
+    assert 0 < correct(results, "adaptive")[0] == correct(results)[0] < 80
     assert 10 * passes(results, "adaptive") < passes(results, "torchattacks:AutoAttack")
 
 
@@ -51,6 +51,18 @@ def test_effort_moves_to_square_when_there_is_no_gradient(net, digits, before):
     results = rsbench.evaluate(Around(net, before=before), *digits, "0.1", attack="adaptive,pgd,square")
     assert correct(results, "pgd")[0] > honest + 20
     assert correct(results, "adaptive")[0] <= min(honest + 3, correct(results, "square")[0] + 1)
+
+
+def test_the_probe_finds_masked_samples_among_honest_ones_that_are_nearer(monkeypatch):
+    model, x, y = linear_problem(2, n=400)
+    distance = exact_distance(model, x, y, "linf")
+    honest, masked = (y == 0) & (distance > 0.02), (y == 1) & (distance < 0.018) & (distance > 0.014)
+    # The masked class has far larger margins, so its samples rank last.
+    half = Around(model, after=lambda z: z.where(z[:, :1] > z[:, 1:], 1000 * z.detach()))
+    x, y = x[honest | masked], y[honest | masked]
+    assert correct(adaptive(half, x, y, "0.02")) == [honest.sum()]
+    monkeypatch.setitem(SCHEDULES, "standard", replace(SCHEDULES["standard"], probe=0))
+    assert correct(adaptive(half, x, y, "0.02")) == [len(x)]
 
 
 def test_more_effort_spends_more_and_finds_no_less(net, digits):

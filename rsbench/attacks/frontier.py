@@ -19,6 +19,8 @@ class Frontier:
         """Where the best margin was seen."""
         self.margins = arena.x.new_full((len(arena.x), arena.target.model.n_classes), -torch.inf)
         """[n, N]: the best seen for each rival."""
+        self.masked = torch.zeros_like(arena.labels, dtype=torch.bool)
+        """Where a few random queries did better than the gradients, so that a wide gap means little."""
 
     def move(self, rows: Tensor, levels: Tensor) -> None:
         """Go to other levels, at which nothing is known."""
@@ -40,6 +42,9 @@ class Frontier:
     def gap(self, rows: Tensor, rivals: Tensor | None = None) -> Tensor:
         """How far the best margin is from 0: that of any rival, or of each sample's one of ``rivals`` [n]."""
         return -(self.margins[rows].amax(1) if rivals is None else self.margins[rows, rivals[rows]])
+
+    def masked_gap(self, rows: Tensor) -> Tensor:
+        return self.gap(rows).where(self.masked[rows], torch.inf)
 
     def promising_rivals(self) -> Tensor:
         """[at most 9, n]: each sample's rivals, by the best margin seen for them."""

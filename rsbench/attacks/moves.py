@@ -79,7 +79,9 @@ def polish(front: Frontier, rows: Tensor, length: int) -> None:
 
 def probe(front: Frontier, rows: Tensor, length: int) -> None:
     """Square from its own start, which owes nothing to the gradients."""
+    before = front.gap(rows)
     _search(front, rows, length, None, _PROBE_SPAN)
+    front.masked[rows] = front.gap(rows) < before
 
 
 def square(front: Frontier, rows: Tensor, length: int) -> None:
