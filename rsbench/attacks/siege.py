@@ -37,7 +37,9 @@ class Siege:
         self.front, self.schedule, self.rows = front, schedule, front.standing(rows)
         self._tally = front.arena.tally
         self._draws = front.arena.target.draws_per_look
-        self._end = self._tally.passes + self._draws * schedule.budget * max(len(self.rows), _SMALLEST_BUDGET)
+        # Half is held back from the targeted runs, or on a small budget no other stage would get its pilot.
+        self._half = self._draws * schedule.budget * max(len(self.rows), _SMALLEST_BUDGET) // 2
+        self._end = self._tally.passes + self._half
 
     def each_rival(self) -> None:
         """Targeted runs, from each sample's most promising rival to its least."""
@@ -49,6 +51,7 @@ class Siege:
     def take_turns(self) -> None:
         """The last four stages in turn, until all have retired or the passes run out."""
         front, schedule = self.front, self.schedule
+        self._end += self._half
         stages = (
             _Stage(moves.shrink, schedule.shrink, 2, front.gap),
             _Stage(moves.restart, schedule.restart, 2, front.gap),
