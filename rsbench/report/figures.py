@@ -120,7 +120,7 @@ def embedding_picture(budget: Budget, class_names: Sequence[str], embedding: str
             yticks=[],
         )
         listed = [
-            f"{k + 1}. " + ", ".join(class_names[m] for m in s.members)[:48]
+            f"{k + 1}.  {{{', '.join(class_names[m] for m in s.members)[:48]}}}"
             for k, s in enumerate(budget.sets[:_LISTED_SETS])
         ]
         more = [f"and {len(budget.sets) - len(listed)} more"] if len(budget.sets) > len(listed) else []
