@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/rsbench run --config examples/demo.toml --out runs/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
