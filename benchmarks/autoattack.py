@@ -112,6 +112,5 @@ if __name__ == "__main__":
         if not kept.exists():
             kept.write_text(json.dumps(measure(flags, case)))
         measured[case] = json.loads(kept.read_text())
-        print(f"Done: {case}", flush=True)
-    harness.report(flags, "autoattack", [row for found in measured.values() for row in found["rows"]])
-    (flags.out / "autoattack.png").write_bytes(figure(measured))
+        harness.report(flags, "autoattack", [row for found in measured.values() for row in found["rows"]])
+        (flags.out / "autoattack.png").write_bytes(figure(measured))
