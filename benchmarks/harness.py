@@ -17,7 +17,7 @@ from torch import nn
 from rsbench.attacks.arena import Knobs
 from rsbench.attacks.cascade import adaptive
 from rsbench.attacks.contest import Attack, Defender, contest
-from rsbench.core.compute import Batcher
+from rsbench.core.compute import Batcher, default_batch_size
 from rsbench.core.seeds import make_generator
 from rsbench.core.threat import Threat
 from rsbench.data.dataset import as_pixels
@@ -92,13 +92,19 @@ def survivors(module, x, y, points, norm, eps):
         return (module(x).argmax(1) == y) & ~(inside & (module(points).argmax(1) != y))
 
 
-def cascade(module, x, y, case, seed, schedule=None):
-    """What ``evaluate`` runs for one shard, with the inner details that it does not report."""
+def cascade(module, x, y, case, seed, schedule=None, proposer=None):
+    """What ``evaluate`` runs for one shard, with the inner details that it does not report.
+
+    ``proposer`` takes the place of the tuned copy that the attack queries.
+    """
     model = examine(module, Reading(), x[:4], int(y.max()) + 1).model
     right = model.predict(x).classes == y
     attack = Attack("adaptive", lambda arena: adaptive(arena, schedule), None)
     generator, grid = make_generator(seed, attack.name, case.norm, 0), [Threat(case.norm, Fraction(case.eps))]
-    return contest(attack, Defender(model, x[:4]), x[right], y[right], grid, Knobs(), generator, Batcher(256))
+    defender, batcher = Defender(model, x[:4]), Batcher(default_batch_size(x.device))
+    if proposer:
+        defender.proposer = proposer
+    return contest(attack, defender, x[right], y[right], grid, Knobs(), generator, batcher)
 
 
 def report(flags, name, rows):

@@ -54,7 +54,7 @@ if __name__ == "__main__":
         # Each peer gets its fastest batch size, which also warms it up. rsbench keeps its default.
         batch = min(BATCH_SIZES, key=lambda size, peer=peer: timed(peer, module, x[:256], y[:256], 0.01, size)[1])
         rows.append(row(name, batch, *timed(sweep, peer, module, x, y, batch)))
-    rsbench.evaluate(module, x[:8], y[:8], GRID, attack="pgd")
+    rsbench.evaluate(module, x[:32], y[:32], GRID, attack="pgd")
     results, seconds = timed(rsbench.evaluate, module, x, y, GRID, attack="pgd", steps=STEPS)
     rows.append(row("rsbench", "default", results.accuracy.query("attack == 'pgd'")["correct"], seconds))
     fastest_peer = min(found["seconds"] for found in rows[:-1])

@@ -1,6 +1,7 @@
 """Time and peak memory of 'rsbench attack' for 1,000 and 10,000 CIFAR-10 images, each in a process of its own."""
 
 import multiprocessing
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +13,8 @@ import rsbench
 
 SIZES = (1_000, 10_000)
 NETWORK = "cifar10_adversarial"
+# By default glibc keeps freed memory, and oneDNN keeps a kernel for each batch size that it has met.
+CACHES = {"default": {}, "off": {"MALLOC_MMAP_THRESHOLD_": "65536", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0"}}
 
 
 def measure(flags, n):
@@ -31,5 +34,9 @@ def measure(flags, n):
 if __name__ == "__main__":
     flags = harness.parser(__doc__).parse_args()
     harness.load(flags, NETWORK, 1)
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        harness.report(flags, "scaling", [pool.apply(measure, (flags, n)) for n in SIZES])
+    rows = []
+    for caches, variables in CACHES.items():
+        os.environ.update(variables)
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            rows += [{"caches": caches} | pool.apply(measure, (flags, n)) for n in SIZES]
+    harness.report(flags, "scaling", rows)

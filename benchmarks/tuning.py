@@ -1,47 +1,60 @@
-"""What each way of speeding up an input gradient pays on this machine."""
+"""What each way of speeding up the model pays on this machine: for one input gradient, and for a whole attack."""
 
 import copy
 import time
 
 import harness
 import torch
+from harness import Case
 
 from rsbench.attacks.tuning import tuned
 from rsbench.models.foreign.examine import Reading, examine
 
-NETWORKS = ("cifar10_plain", "mnist_adversarial")
-REPEATS = 5
+CASES = (Case("cifar10_plain", "linf", "1/255", 500), Case("mnist_adversarial", "linf", "0.3", 200))
+BATCH, ROUNDS = 128, 20
 
 
-def seconds(function, x):
-    point = x.clone().requires_grad_()
-    started = time.perf_counter()
-    torch.autograd.grad(function(point)[:, 0].sum(), point)
-    return time.perf_counter() - started
+def with_forward(model, forward):
+    other = copy.copy(model)
+    other.forward = forward
+    return other
 
 
 def variants(model, x):
     plain, ours = copy.deepcopy(model).requires_grad_(False), tuned(model, x[:4])
+
+    def rounded(*inputs):
+        with torch.autocast("cpu", torch.bfloat16, enabled=torch.is_grad_enabled()):
+            return ours(*inputs)
+
     return {
         "as given": plain,
         "channels-last": copy.deepcopy(plain).to(memory_format=torch.channels_last),
         "channels-last and folded (used)": ours,
-        "and bfloat16": torch.autocast("cpu", torch.bfloat16)(ours.forward),
-        "and torch.compile": torch.compile(ours),
+        "and bfloat16 gradients": with_forward(ours, rounded),
+        "and torch.compile": with_forward(ours, torch.compile(ours.forward)),
     }
+
+
+def gradient_seconds(model, x):
+    point = x[:BATCH].clone().requires_grad_()
+    started = time.perf_counter()
+    torch.autograd.grad(model(point)[:, 0].sum(), point)
+    return time.perf_counter() - started
 
 
 if __name__ == "__main__":
     flags, rows = harness.parser(__doc__).parse_args(), []
-    for network in NETWORKS:
-        module, x, _ = harness.load(flags, network, 128)
-        times = {
-            name: (seconds(function, x), min(seconds(function, x) for _ in range(REPEATS)))
-            for name, function in variants(examine(module, Reading(), x[:4], 10).model, x).items()
-        }
-        rows += [
-            {"network": network, "variant": name, "speed_up": round(times["as given"][1] / best, 2)}
-            | {"first_call_seconds": round(first, 2)}
-            for name, (first, best) in times.items()
-        ]
+    for case in CASES:
+        module, x, y = harness.load(flags, case.network, case.n)
+        models = variants(examine(module, Reading(), x[:4], 10).model, x)
+        times = torch.tensor([[gradient_seconds(model, x) for model in models.values()] for _ in range(ROUNDS)])
+        typical = times.median(0).values
+        for (name, model), speed_up in zip(models.items(), (typical[0] / typical).tolist(), strict=True):
+            outcome = harness.cascade(module, x, y, case, 0, proposer=model)
+            rows.append(
+                case._asdict()
+                | {"variant": name, "gradient_speed_up": round(speed_up, 2)}
+                | {"survivors": int((~outcome.broken).sum()), "adaptive_seconds": round(outcome.seconds, 1)}
+            )
     harness.report(flags, "tuning", rows)

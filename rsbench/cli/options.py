@@ -40,7 +40,7 @@ shared = _together(
     _flag("--limit", "N", "Use only the first N test images."),
     _flag("--out", "DIR", "The run folder, which remembers these settings. Default: runs/<data name>."),
     _flag("--device", "auto|cpu|cuda|mps", "Default: auto."),
-    _flag("--batch-size", "N", "The most images in one pass; it halves when memory runs out. Default: 256."),
+    _flag("--batch-size", "N", "The most images in one pass; it halves when memory runs out. Default: 128 (GPU: 256)."),
     _flag("--config", "FILE", "A TOML file of settings, named as these flags are. Flags override it."),
     click.option("--forget", is_flag=True, help="Ignore the settings that the run folder remembers."),
 )

@@ -24,6 +24,11 @@ def resolve_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def default_batch_size(device: torch.device) -> int:
+    """Larger batches are slower on a CPU, where each pass has to fetch their memory from the system again."""
+    return 128 if device.type == "cpu" else 256
+
+
 def as_float64(tensor: Tensor) -> Tensor:
     """The tensor in float64; MPS has no such type, so there it moves to the CPU."""
     return (tensor.cpu() if tensor.is_mps else tensor).double()

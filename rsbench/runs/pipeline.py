@@ -14,7 +14,7 @@ import torch
 from rsbench.attacks.catalogue import find_attacks
 from rsbench.attacks.contest import Attack
 from rsbench.budgeting.choice import Budget, embedding_of
-from rsbench.core.compute import Batcher, resolve_device
+from rsbench.core.compute import Batcher, default_batch_size, resolve_device
 from rsbench.core.errors import InputError, unknown
 from rsbench.data.dataset import Dataset
 from rsbench.data.load import load_dataset
@@ -45,7 +45,7 @@ class Pipeline:
     def __init__(self, folder: RunFolder, dataset: Dataset | None = None) -> None:
         self.folder, self.settings, self._dataset = folder, folder.settings, dataset
         self.grid, self.device = self.settings.grid, resolve_device(self.settings.device)
-        self.batcher = Batcher(self.settings.batch_size)
+        self.batcher = Batcher(self.settings.batch_size or default_batch_size(self.device))
         competitor_options(self.settings)
         self.names = self.settings.model or tuple(COMPETITORS)
         for name in (*self.names, self.settings.surrogate):

@@ -75,7 +75,7 @@ class Settings(BaseModel):
     seeds: Annotated[tuple[NonNegativeInt, ...], _Listed, AfterValidator(_distinct), Field(min_length=1)] = (0,)
     limit: PositiveInt | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    batch_size: PositiveInt = 256
+    batch_size: PositiveInt | None = None
 
     weights: _Text | None = None
     mean: Annotated[tuple[float, ...], _Listed] | None = None
