@@ -8,6 +8,7 @@ import harness
 import numpy as np
 import pandas as pd
 from harness import Case
+from matplotlib.ticker import EngFormatter
 from pyautoattack import AutoAttack
 
 import rsbench
@@ -46,6 +47,7 @@ def run_autoattack(module, x, y, case):
     started = time.perf_counter()
     points = peer.run_standard_evaluation(x, y)[0]
     seconds = time.perf_counter() - started
+    curve.append((counted.passes, curve[-1][1]))
     return harness.survivors(module, x, y, points, case.norm, case.eps).numpy(), counted.passes, seconds, curve
 
 
@@ -84,7 +86,7 @@ def measure(flags, case):
 
 
 def figure(measured):
-    with canvas(13, 6) as sheet:
+    with canvas(14, 7) as sheet:
         axes = sheet.subplots(2, 4).flatten()
         for axis, (case, found) in zip(axes, measured.items(), strict=False):
             for name, curve in found["curves"].items():
@@ -93,7 +95,8 @@ def figure(measured):
                 axis.step(passes, left, where="post", marker="o", markevery=[-1], label=label)
             title = f"{case.network}\n{NORM_NAMES[case.norm]} ε = {case.eps}, {case.n} images"
             axis.set(xscale="log", xlabel="passes", ylabel="survivors", title=title)
-            axis.margins(y=0.3)
+            axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+            axis.set_ylim(top=left[0] + 0.3 * (left[0] - left[-1]))
             axis.yaxis.get_major_locator().set_params(integer=True)
             axis.legend(loc="upper right", fontsize=8)
         for axis in axes[len(measured) :]:
