@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -30,3 +32,18 @@ def progress_bar(description: str, total: int, done: int = 0) -> Any:
     if sys.stderr.isatty():
         return tqdm(**shared, bar_format=_SHAPE, delay=1, mininterval=0.2)
     return _InLog(**shared, bar_format=_SHAPE.replace(" |{bar}|", ","), delay=15, mininterval=15)
+
+
+@contextmanager
+def leg(bar: Any, estimate: int) -> Iterator[Callable[[int], None]]:
+    """Advances ``bar`` through one piece of work. Past its ``estimate`` the total grows, so the bar never stalls."""
+    left = estimate
+
+    def advance(amount: int) -> None:
+        nonlocal left
+        bar.total += max(0, amount - left)
+        left = max(0, left - amount)
+        bar.update(amount)
+
+    yield advance
+    bar.total -= left

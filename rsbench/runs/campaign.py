@@ -15,10 +15,11 @@ from torch import Tensor
 from rsbench.attacks.catalogue import find_attack
 from rsbench.attacks.contest import Attack, Defender, Outcome, contest
 from rsbench.attacks.ledger import AttackRecord, Ledger, Record
+from rsbench.attacks.target import EOT_DRAWS
 from rsbench.core.compute import Batcher
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError
-from rsbench.core.progress import progress_bar
+from rsbench.core.progress import leg, progress_bar
 from rsbench.core.seeds import make_generator
 from rsbench.core.threat import Threat
 from rsbench.data.dataset import Dataset, as_pixels
@@ -132,7 +133,8 @@ class Campaign:
         return self._stored("attacks", subject, attack) is None
 
     def _weight(self, subject: Subject, attack: Attack) -> int:
-        return attack.passes(self.settings.knobs, len(self.threats)) * len(subject.shard.split)
+        draws = EOT_DRAWS if subject.contender.random else 1
+        return attack.passes(self.settings.knobs, len(self.threats)) * len(subject.shard.split) * draws
 
     def _carry_out(self, contender: Contender, plan: list[tuple[Subject, Attack]], bar: Any) -> None:
         probe = probe_images(self.dataset, self.device)
@@ -146,21 +148,20 @@ class Campaign:
             if attack.needs_surrogate and contender.surrogate:
                 surrogate = surrogate or Defender(contender.surrogate.load(), probe)
             bar.set_description_str(f"All attacks (now {attack.name} on {contender.name})", refresh=False)
-            end = bar.n + self._weight(subject, attack)
-            outcome = contest(
-                attack,
-                defender,
-                x,
-                labels.to(self.device),
-                self.threats,
-                self.settings.knobs,
-                make_generator(contender.seed, attack.name, self.settings.norm, subject.shard.number),
-                self.batcher,
-                surrogate,
-                lambda passes, end=end: bar.update(min(passes, end - bar.n)),  # type: ignore[misc]
-            )
+            with leg(bar, self._weight(subject, attack)) as advance:
+                outcome = contest(
+                    attack,
+                    defender,
+                    x,
+                    labels.to(self.device),
+                    self.threats,
+                    self.settings.knobs,
+                    make_generator(contender.seed, attack.name, self.settings.norm, subject.shard.number),
+                    self.batcher,
+                    surrogate,
+                    advance,
+                )
             self._file(subject, attack, rows, outcome)
-            bar.update(end - bar.n)
 
     def _file(self, subject: Subject, attack: Attack, rows: Tensor, outcome: Outcome) -> None:
         """Witnesses go first, so that no stored result lacks them."""
