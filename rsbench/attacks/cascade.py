@@ -8,6 +8,7 @@ from rsbench.attacks.arena import Arena
 from rsbench.attacks.frontier import Frontier
 from rsbench.attacks.schedule import SCHEDULES, Schedule
 from rsbench.attacks.siege import Siege
+from rsbench.attacks.trials import with_repair
 
 _STRIDE = 4  # a descent skips this part of the levels left: a try that fails costs about four that succeed
 
@@ -18,7 +19,8 @@ def adaptive(arena: Arena, schedule: Schedule | None = None) -> None:
     The samples broken there then move down the grid together, each to its own level.
     """
     schedule = schedule or SCHEDULES[arena.knobs.effort]
-    front, rows = Frontier(arena), arena.rows
+    arena, rows = with_repair(arena), arena.rows
+    front = Frontier(arena)
     moves.untargeted(front, rows, schedule.untargeted)
     while True:
         _survey(front, schedule, rows)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rsbench.attacks import objectives
 from rsbench.attacks.arena import Arena
-from rsbench.attacks.climb import climb, cosine
+from rsbench.attacks.climb import Watcher, climb, cosine
 from rsbench.attacks.target import Objective
 
 PUBLISHED_STEPS = 10
@@ -56,18 +56,18 @@ def _last_iterate(arena: Arena, level: int, first_gradient: Tensor, size: float)
 def pgd(arena: Arena) -> None:
     """Cross-entropy from a random start, in steps of 2.5ε/steps (Madry et al. 2018)."""
     steps = arena.knobs.steps
-    _sweep(arena, objectives.cross_entropy(arena.labels), [2.5 / steps] * steps)
+    sweep(arena, objectives.cross_entropy(arena.labels), [2.5 / steps] * steps)
 
 
 def margin(arena: Arena) -> None:
     """The margin of the class scores from a random start, in steps that fall from ε to 0."""
-    _sweep(arena, objectives.margin(arena.labels), cosine(arena.knobs.steps))
+    sweep(arena, objectives.margin(arena.labels), cosine(arena.knobs.steps))
 
 
-def _sweep(arena: Arena, objective: Objective, sizes: list[float]) -> None:
+def sweep(arena: Arena, objective: Objective, sizes: list[float], watch: Watcher | None = None) -> None:
     """Up the grid. A broken sample stays broken, so each ε attacks only the survivors of the last."""
     for level in range(len(arena.grid)):
         rows, levels = arena.unbroken_at(level)
         if len(rows):
             start = arena.balls(rows, levels).random_point(arena.generator)
-            climb(arena, rows, levels, start, [(objective, size) for size in sizes])
+            climb(arena, rows, levels, start, [(objective, size) for size in sizes], watch)

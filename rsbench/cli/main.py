@@ -1,4 +1,4 @@
-"""The ``rsbench`` command. Exit status: 0 done, 2 bad input, 1 anything else."""
+"""The ``rsbench`` command. Exit status: 0 done, 2 bad input, 3 a failed strict audit, 1 anything else."""
 
 import logging
 import sys
@@ -65,26 +65,35 @@ def main() -> None:
     """
 
 
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value != ()}
+
+
 def _pipeline(flags: dict[str, Any]) -> "Pipeline":
     from rsbench.runs.stages import open_pipeline
 
-    return open_pipeline(**{name: value for name, value in flags.items() if value != ()})
+    return open_pipeline(**_given(flags))
 
 
-def _attack(flags: dict[str, Any]) -> None:
-    pipeline = _pipeline(flags)
-    click.echo(pipeline.attack())
-    click.echo(f"\nTables and figures are in {pipeline.folder.path}")
+def _show(pipeline: "Pipeline", *results: object) -> None:
+    where = f"Tables and figures are in {pipeline.folder.path}"
+    click.echo("\n\n".join(str(part) for part in (*results, where) if part is not None))
 
 
 @main.command()
 @options.shared
+@options.sweeping
 @options.attacking
+@options.auditing
 @options.training
 @options.budgeting
 def run(**flags: Any) -> None:
-    """Run every stage: budget, train and attack."""
-    _attack(flags)
+    """Run every stage: budget, train, attack and audit."""
+    from rsbench.runs.audit_stage import attack_and_audit
+
+    pipeline = _pipeline(flags)
+    results = attack_and_audit(pipeline)
+    _show(pipeline, results, results.audit)
 
 
 @main.command()
@@ -116,12 +125,37 @@ def train(**flags: Any) -> None:
 
 @main.command()
 @options.shared
+@options.sweeping
 @options.attacking
 @options.training
 @options.budgeting
 def attack(**flags: Any) -> None:
     """Sweep ε with white- and black-box attacks, and compare the models."""
-    _attack(flags)
+    pipeline = _pipeline(flags)
+    _show(pipeline, pipeline.attack())
+
+
+@main.command()
+@click.option("--eps", metavar="E", help="On pixels in [0, 1]. Default: the run's largest ε, else 8/255 (0.5 in L2).")
+@click.option("--strict", is_flag=True, help="Exit with 3 unless every verdict is no-evidence.")
+@options.shared
+@options.attacking
+@options.training
+@options.budgeting
+def audit(strict: bool, **flags: Any) -> None:
+    """Check for gradient masking, and correct the accuracy that PGD reports.
+
+    Each model gets a verdict (masked, weak-attack, no-evidence or inconclusive) and its cause. Without
+    --limit, the first 500 test images are used.
+    """
+    from rsbench.runs.audit_stage import audit_folder
+    from rsbench.runs.stages import audit_pipeline
+
+    pipeline = audit_pipeline(**_given(flags))
+    found = audit_folder(pipeline)
+    _show(pipeline, found)
+    if strict and not found.ok:
+        sys.exit(3)
 
 
 @main.command()

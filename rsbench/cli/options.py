@@ -69,7 +69,7 @@ training = _together(
     _flag("--weight-decay", "RATE", "Default: 0."),
     _flag("--augment", "none|shift|shift+flip", "Default: shift for colour images, else none."),
 )
-attacking = _together(
+sweeping = _together(
     _flag(
         "--eps",
         "GRID",
@@ -82,6 +82,12 @@ attacking = _together(
         "'torchattacks:NAME(option=value)' or art:NAME.",
         multiple=True,
     ),
+)
+auditing = _together(
+    _flag("--audit-eps", "E", "The ε of the audit. Default: the largest of --eps."),
+    _flag("--audit-limit", "N", "The test images of the audit. Default: the first 500."),
+)
+attacking = _together(
     _flag("--norm", "linf|l2", "Default: linf."),
     _flag("--effort", "quick|standard|thorough", "The budget of adaptive. Default: standard."),
     _flag("--steps", "N", "Of pgd, margin and transfer. Default: 10."),

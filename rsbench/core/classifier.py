@@ -74,6 +74,10 @@ class Classifier(nn.Module):
     """Whether the outputs depend on the draws."""
     depends_on_batch = False
     """Whether a sample's outputs depend on its neighbours or its place; the judge then sees it alone."""
+    foreign = False
+    """Whether it is a user's module, whose class scores are only its outputs, and which may need repair."""
+    differentiable = True
+    """Whether its outputs carry an input gradient at all."""
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         """[B, C, H, W] to raw outputs [B, ...]. A random model makes one draw for each seed in ``draws``."""

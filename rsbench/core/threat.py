@@ -61,7 +61,7 @@ class Balls(ABC):
     """[B, 1, 1, 1]."""
     domain: Domain
 
-    def __getitem__(self, rows: Tensor) -> Self:
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         return replace(self, origin=self.origin[rows], radius=self.radius[rows])
 
     @property

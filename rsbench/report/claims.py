@@ -19,7 +19,7 @@ _ROUNDING = 1 + 1e-9  # of an ε that has been through a spreadsheet
 @dataclass(frozen=True, repr=False)
 class Verification:
     claims: pd.DataFrame
-    """model, seed, attack, index, broken_at, status, lead: one row for each claimed break."""
+    """model, seed, attack, index, broken_at, status, lead, stage: one row for each claimed break."""
     problems: tuple[str, ...]
 
     @property
@@ -28,7 +28,7 @@ class Verification:
         return not self.problems and not self.claims["status"].isin(["false", "missing"]).any()
 
     def __repr__(self) -> str:
-        counts = pd.crosstab([self.claims["model"], self.claims["seed"]], self.claims["status"])
+        counts = pd.crosstab([self.claims[key] for key in ("stage", "model", "seed")], self.claims["status"])
         parts = (
             [counts.reindex(columns=STATUSES, fill_value=0).reset_index().to_string(index=False)] if len(counts) else []
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from rsbench.attacks.gradient import PUBLISHED_STEP, PUBLISHED_STEPS
 from rsbench.attacks.ledger import Record
+from rsbench.repair.repaired import REMEDIES
 from rsbench.report.statistics import is_collapsed
 
 FAR_BELOW = 0.1
@@ -31,6 +32,7 @@ def notes_on(
             *_nans(seeds),
             *_unfinished(seeds),
             *_reading(read_as[name], draws),
+            *filter(None, [repair_note(seeds)]),
             *_other_settings(seeds, grid),
         )
         notes += [f"{name}: {sentence}" for sentence in sentences]
@@ -39,6 +41,16 @@ def notes_on(
     if grid[-1] > PUBLISHED_STEPS * PUBLISHED_STEP and any("pgd-published" in record.attacks for record in records):
         notes.append("pgd-published moves at most 10/255 ≈ 0.039, so above that it is flat for every model.")
     return notes
+
+
+def repair_note(seeds: Sequence[Record]) -> str:
+    """What ``adaptive`` followed in place of the model's own outputs and gradients, if anything."""
+    runs = [(record, record.attacks["adaptive"].flags) for record in seeds if "adaptive" in record.attacks]
+    used = [words for remedy, words in REMEDIES.items() if any(flags.get(remedy) for _, flags in runs)]
+    sentences = [f"adaptive used {' and '.join(used)}. The unchanged model judged."] * bool(used)
+    if any(flags.get("no_gradient") for _, flags in runs):
+        sentences.append("No gradient was found, so only black-box attacks test it: the truth may be far lower.")
+    return " ".join(sentences)
 
 
 def _collapse(seeds: Sequence[Record]) -> Iterator[str]:
@@ -99,7 +111,7 @@ def _reading(found: Mapping[str, Any], draws: int) -> Iterator[str]:
     if not found.get("repeatable", True):
         yield "its randomness does not follow the global seeds, so its results will not repeat or verify."
     if not found.get("differentiable", True):
-        yield "it has no input gradient, so only black-box attacks test it, and its true accuracy may be far lower."
+        yield "its outputs carry no gradient, so gradient attacks stand still. Only adaptive looks for one inside."
 
 
 def _other_settings(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[str]:
@@ -110,6 +122,6 @@ def _other_settings(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterat
 
     if count := sum(map(unexplained, seeds)):
         yield (
-            f"the worst case includes {count} breaks that earlier attacks in this folder found with other settings. "
-            "A fresh --out leaves them out."
+            f"the worst case includes {count} breaks that the audit, or earlier attacks in this folder, found with "
+            "other settings."
         )

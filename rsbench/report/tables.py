@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,10 +13,13 @@ from rsbench.attacks.catalogue import ATTACKS
 from rsbench.attacks.ledger import WORST_CASE, Record, smallest_eps
 from rsbench.report.statistics import is_collapsed, wilson
 
+if TYPE_CHECKING:
+    from rsbench.report.audit import Audit
+
 COLLAPSED = "collapsed"
 NORM_NAMES = {"linf": "L∞", "l2": "L2"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_WIDTH = 100
+WIDTH = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,9 +33,13 @@ class Results:
     flags: pd.DataFrame
     clean: pd.DataFrame
     notes: tuple[str, ...]
+    audit: "Audit | None" = None
+    """Only `run` makes one."""
 
     def files(self) -> dict[str, bytes]:
-        return {f"{name}.csv": csv_bytes(table) for name, table in vars(self).items() if name != "notes"}
+        return {
+            f"{name}.csv": csv_bytes(table) for name, table in vars(self).items() if isinstance(table, pd.DataFrame)
+        }
 
     def __repr__(self) -> str:
         first, seeds = self.accuracy.iloc[0], self.accuracy["seed"].nunique()
@@ -44,7 +52,7 @@ class Results:
         names = self.comparison["model"] + self.comparison["note"].map(lambda note: note and f" ({note})")
         table.index = pd.MultiIndex.from_arrays([names, self.comparison["attack"]])
         table = table.iloc[np.lexsort([self.comparison["attack"].map(attack_order), names.factorize()[0]])]
-        notes = [textwrap.fill(note, _WIDTH, initial_indent="- ", subsequent_indent="  ") for note in self.notes]
+        notes = [textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ") for note in self.notes]
         spread = f" (mean ± standard deviation over {seeds} seeds)" if seeds > 1 else ""
         return "\n".join([title + spread, "", table.rename_axis([None, None]).to_string(), *[""][: len(notes)], *notes])
 
@@ -97,9 +105,14 @@ def _broken(records: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[tup
 
 
 def tabulate(
-    dataset: str, norm: str, grid: Sequence[Fraction], records: Sequence[Record], notes: Sequence[str]
+    dataset: str,
+    norm: str,
+    grid: Sequence[Fraction],
+    records: Sequence[Record],
+    notes: Sequence[str],
+    other_costs: Sequence[tuple[Any, ...]] = (),
 ) -> Results:
-    accuracy, samples, cost, flags = [], [], [], []
+    accuracy, samples, cost, flags = [], [], [*other_costs], []
     for record, name, broken in _broken(records, grid):
         row = {"model": record.model, "seed": record.seed, "attack": name}
         counts = _counts((~broken).sum(0), len(broken))
@@ -122,7 +135,7 @@ def tabulate(
         by_eps,
         _comparison(by_eps, clean),
         pd.concat(samples, ignore_index=True),
-        pd.DataFrame(cost, columns=["model", "seed", "attack", "forwards", "backwards", "seconds"]),
+        pd.DataFrame(sorted(cost), columns=["model", "seed", "attack", "forwards", "backwards", "seconds"]),
         pd.DataFrame(sorted(flags), columns=["model", "seed", "attack", "flag", "samples"]),
         clean,
         tuple(notes),

@@ -1,6 +1,7 @@
 """The attack stage: runs the units that the store lacks, then reads every result back from it."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -46,7 +47,16 @@ class Campaign:
     def __post_init__(self) -> None:
         self.shards = shards_of(self.dataset.test[: self.settings.limit], self.settings.shard_size)
         self.fingerprint = digest([shard.split.fingerprint for shard in self.shards])
-        self.threats = [Threat(self.settings.norm, eps, self.dataset.domain) for eps in self.settings.grid if eps]
+
+    @property
+    def threats(self) -> list[Threat]:
+        return [Threat(self.settings.norm, eps, self.dataset.domain) for eps in self.settings.grid if eps]
+
+    def varied(self, **changes: Any) -> "Campaign":
+        """The same images, with other settings of the attacks."""
+        other = copy.copy(self)
+        other.settings = self.settings.model_copy(update=changes)
+        return other
 
     def subjects(self, contender: Contender) -> list[Subject]:
         return [Subject(contender, shard, self.settings.draws) for shard in self.shards]
@@ -76,6 +86,15 @@ class Campaign:
         for record in records:
             accuracy = (record.predictions == record.labels).mean()
             log.info("%s (seed %d): %.1f%% right when clean.", record.model, record.seed, 100 * accuracy)
+        self._complete(contenders, attacks, records)
+        return records
+
+    def record(self, contender: Contender, attacks: Sequence[Attack]) -> Record:
+        record = self.clean(contender)
+        self._complete([contender], attacks, [record])
+        return record
+
+    def _complete(self, contenders: Sequence[Contender], attacks: Sequence[Attack], records: list[Record]) -> None:
         shown = [self._shown(contender, attacks) for contender in contenders]
         plans = [
             [
@@ -89,12 +108,12 @@ class Campaign:
         total = sum(self._weight(*unit) for plan in plans for unit in plan)
         with progress_bar("Attacking", total) as bar:
             for contender, plan in zip(contenders, plans, strict=True):
-                if plan:
+                if plan and len(contenders) > 1:
                     log.info("Attacking %s (seed %d).", contender.name, contender.seed)
+                if plan:
                     self._carry_out(contender, plan, bar)
         for contender, record, chosen in zip(contenders, records, shown, strict=True):
             self._read(contender, chosen, record)
-        return records
 
     def _description(self, subject: Subject, attack: Attack) -> dict[str, Any]:
         surrogate = subject.contender.surrogate if attack.needs_surrogate else None

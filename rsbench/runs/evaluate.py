@@ -1,7 +1,8 @@
-"""The attack stage for a module and two tensors that are already in memory."""
+"""The attack and audit stages for a module and two tensors that are already in memory."""
 
 import contextlib
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -17,9 +18,10 @@ from rsbench.data.arrays import checked_images, checked_labels
 from rsbench.data.dataset import Dataset, Split
 from rsbench.models.foreign.examine import Reading
 from rsbench.models.foreign.wrapper import borrowed
+from rsbench.report.audit import Audit
 from rsbench.report.tables import Results
 from rsbench.runs import contenders
-from rsbench.runs.campaign import Campaign
+from rsbench.runs.audit_stage import audit_entrants, checked_audit_settings
 from rsbench.runs.folder import RunFolder
 from rsbench.runs.pipeline import Pipeline
 
@@ -45,8 +47,44 @@ def evaluate(
     The model runs where its weights are, and is left as it was found. With ``out`` the files of
     ``rsbench attack`` are written there, and a second call resumes.
     """
-    for setting in settings.keys() - set(_SETTINGS):
-        raise unknown("keyword of evaluate", setting, _SETTINGS)
+    with _entered(model, x, y, eps, name, surrogate, out, settings, _SETTINGS) as (pipeline, entrants):
+        chosen = pipeline.settings
+        attacks = find_attacks(chosen.attack, chosen.norm)
+        return pipeline.contest(pipeline.campaign(chosen, False), entrants, attacks, publish=out is not None)
+
+
+def audit_module(
+    model: nn.Module,
+    x: Tensor | np.ndarray,
+    y: Tensor | np.ndarray,
+    eps: Any = None,
+    *,
+    name: str | None = None,
+    surrogate: nn.Module | None = None,
+    out: str | Path | None = None,
+    **settings: Any,
+) -> Audit:
+    known = [setting for setting in _SETTINGS if setting != "attack"]
+    with _entered(model, x, y, eps, name, surrogate, out, settings, known) as (pipeline, entrants):
+        pipeline.settings = pipeline.settings.model_copy(update={"audit_limit": pipeline.settings.limit})
+        campaign = pipeline.campaign(checked_audit_settings(pipeline, has_attacked=False), False)
+        return audit_entrants(pipeline, campaign, entrants, {}, publish=out is not None)
+
+
+@contextlib.contextmanager
+def _entered(
+    model: nn.Module,
+    x: Tensor | np.ndarray,
+    y: Tensor | np.ndarray,
+    eps: Any,
+    name: str | None,
+    surrogate: nn.Module | None,
+    out: str | Path | None,
+    settings: dict[str, Any],
+    known: Sequence[str],
+) -> Iterator[tuple[Pipeline, list[contenders.Contender]]]:
+    for setting in settings.keys() - set(known):
+        raise unknown("keyword", setting, known)
     if not isinstance(model, nn.Module):
         raise InputError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if settings.get("save_adversarial") and out is None:
@@ -57,7 +95,6 @@ def evaluate(
         given = {**settings, "eps": _as_text(eps), "data": dataset.name, "device": device.type}
         pipeline = Pipeline(RunFolder(given, place, None, forget=True), dataset)
         pipeline.device, chosen = device, pipeline.settings
-        attacks = find_attacks(chosen.attack, chosen.norm)
 
         def enter(label: str, module: nn.Module, reading: Reading) -> contenders.Contender:
             stack.enter_context(borrowed(module))
@@ -66,9 +103,7 @@ def evaluate(
         stack.enter_context(torch.inference_mode(False))
         contender = enter(name, model, Reading(chosen.mean, chosen.std, chosen.output_key))
         stand_in = None if surrogate is None else enter("the surrogate", surrogate, Reading())
-        entrants = [replace(contender, seed=seed, surrogate=stand_in) for seed in chosen.seeds]
-        campaign = Campaign(chosen, dataset, pipeline.folder.store, device, pipeline.batcher)
-        return pipeline.contest(campaign, entrants, attacks, publish=out is not None)
+        yield pipeline, [replace(contender, seed=seed, surrogate=stand_in) for seed in chosen.seeds]
 
 
 def device_of(module: nn.Module) -> torch.device:

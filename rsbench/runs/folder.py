@@ -18,7 +18,13 @@ from rsbench.runs.store import Store
 log = logging.getLogger(__name__)
 FOLDER_FORMAT = 1
 _PACKAGES = ("torch", "torchvision", "numpy", "pandas", "scikit-learn", "umap-learn", "timm")
-_BELONGS_TO = {"model": ("weights", "mean", "std", "output_key"), "data": ("add_set",), "norm": ("eps",)}
+_BELONGS_TO = {
+    "model": ("weights", "mean", "std", "output_key"),
+    "data": ("add_set",),
+    "norm": ("eps", "audit_eps"),
+    "eps": ("audit_eps",),
+    "limit": ("audit_limit",),
+}
 _REMEDY = "Choose another --out, or remove that file; finished work in store/ stays usable."
 
 
@@ -58,6 +64,10 @@ class RunFolder:
     def _read(self, name: str) -> dict[str, Any]:
         path = self.path / name
         return read_versioned(path, FOLDER_FORMAT, _REMEDY) if path.exists() else {}
+
+    def stage(self, name: str) -> dict[str, Any] | None:
+        """The manifest's record of a stage that has run here."""
+        return self._manifest.get("stages", {}).get(name)
 
     def remember(self) -> None:
         """Call once the settings are known to be good, so that a killed run resumes with ``--out`` alone."""

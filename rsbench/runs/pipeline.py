@@ -32,6 +32,7 @@ from rsbench.runs.campaign import Campaign
 from rsbench.runs.contenders import Contender
 from rsbench.runs.focal_file import focal_sets_bytes
 from rsbench.runs.folder import RunFolder
+from rsbench.runs.settings import Settings
 from rsbench.runs.workshop import Workshop, competitor_options
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ _FOR_ONE_MODEL = ("weights", "mean", "std", "output_key")
 
 
 class Pipeline:
-    """Serves one call of `budget`, `train` or `attack`. ``dataset`` stands in for the ``data`` setting."""
+    """Serves one command. ``dataset`` stands in for the ``data`` setting."""
 
     def __init__(self, folder: RunFolder, dataset: Dataset | None = None) -> None:
         self.folder, self.settings, self._dataset = folder, folder.settings, dataset
@@ -70,8 +71,8 @@ class Pipeline:
         if budget or any(COMPETITORS[name].uses_focal_sets for name in names):
             self._budgeter = Budgeter(self.settings, workshop)
 
-    def _campaign(self, for_training: bool) -> Campaign:
-        return Campaign(self.settings, self._data(for_training), self.folder.store, self.device, self.batcher)
+    def campaign(self, settings: Settings, for_training: bool) -> Campaign:
+        return Campaign(settings, self._data(for_training), self.folder.store, self.device, self.batcher)
 
     def budget(self) -> Budget:
         self._check_training([], budget=True)
@@ -92,7 +93,7 @@ class Pipeline:
         if not self.competitors:
             raise InputError(f"rsbench trains only its competitors. Give --model one of {', '.join(COMPETITORS)}.")
         self._check_training(self.competitors)
-        campaign = self._campaign(True)
+        campaign = self.campaign(self.settings, True)
         self.folder.remember()
         trained = self._trained()
         table = clean_table(campaign.dataset.name, [campaign.clean(contender) for contender in trained])
@@ -107,14 +108,28 @@ class Pipeline:
         ]
 
     def attack(self) -> Results:
-        settings, attacks = self.settings, find_attacks(self.settings.attack, self.settings.norm)
-        transfers = any(attack.needs_surrogate for attack in attacks) and self.grid[-1] > 0
+        attacks = find_attacks(self.settings.attack, self.settings.norm)
+        return self.contest(*self.line_up(self.settings, attacks), attacks)
+
+    def line_up(
+        self, settings: Settings, attacks: Sequence[Attack], failures: dict[str, InputError] | None = None
+    ) -> tuple[Campaign, list[Contender]]:
+        """Loads or trains every model. Given ``failures``, a user's model that fails is noted there and left out."""
+        transfers = any(attack.needs_surrogate for attack in attacks) and settings.grid[-1] > 0
         surrogate = (settings.surrogate or (CNN.name if self.competitors else None)) if transfers else None
         to_train = [name for name in (*self.competitors, surrogate) if name in COMPETITORS]
         foreign = self._foreign_specs()
-        campaign = self._campaign(for_training=bool(to_train))
+        campaign = self.campaign(settings, for_training=bool(to_train))
         reading = Reading(settings.mean, settings.std, settings.output_key)
-        users = [contenders.from_spec(s, settings.weights, reading, campaign.dataset, self.device) for s in foreign]
+        users = []
+        for spec in foreign:
+            try:
+                users.append(contenders.from_spec(spec, settings.weights, reading, campaign.dataset, self.device))
+            except InputError as error:
+                if failures is None or len(failures) + 1 == len(self.names):
+                    raise
+                log.warning("%s is left out. %s", row_name(spec), error)
+                failures[row_name(spec)] = error
         stand_in = None
         if surrogate and is_foreign(surrogate):
             stand_in = contenders.from_spec(surrogate, None, Reading(), campaign.dataset, self.device)
@@ -135,7 +150,7 @@ class Pipeline:
             for user in users
             for seed in settings.seeds
         ]
-        return self.contest(campaign, entrants, attacks)
+        return campaign, entrants
 
     def _foreign_specs(self) -> list[str]:
         specs = [name for name in self.names if name not in COMPETITORS]
@@ -164,22 +179,27 @@ class Pipeline:
         read_as = {entrant.name: {"random": entrant.random, **entrant.about.get("read_as", {})} for entrant in entrants}
         notes = notes_on(records, self.grid, asked, read_as, self.settings.draws)
         results = tabulate(campaign.dataset.name, self.settings.norm, self.grid, records, notes)
-        if not publish:
-            return results
+        if publish:
+            files = results.files() | figures.accuracy_curves(results)
+            self.publish_claims("attack", campaign, entrants, {"notes": notes}, files)
+        return results
+
+    def publish_claims(
+        self,
+        stage: str,
+        campaign: Campaign,
+        entrants: Sequence[Contender],
+        more: dict[str, Any],
+        files: dict[str, bytes],
+    ) -> None:
+        """With all that `verify` needs to find the witnesses."""
         models = _listed(entrants)
         for listed, entrant in zip(models, entrants, strict=True):
             listed["subjects"] = [subject.key for subject in campaign.subjects(entrant)]
         shards = [{"images": s.split.fingerprint, "index": s.split.index.tolist()} for s in campaign.shards]
-        record = {
-            "eps": [str(eps) for eps in self.grid],
-            "models": models,
-            "test": campaign.fingerprint,
-            "notes": notes,
-        }
-        files = results.files() | figures.accuracy_curves(results)
+        record = {"eps": [str(eps) for eps in campaign.settings.grid], "models": models, "test": campaign.fingerprint}
         self.folder.store.put("shards", campaign.fingerprint, {"shards": shards}, {})
-        self._publish("attack", record, files)
-        return results
+        self._publish(stage, record | more, files)
 
     def _publish(self, stage: str, record: dict[str, Any], files: dict[str, bytes]) -> None:
         dataset = self._data(False)

@@ -61,6 +61,7 @@ def _text(value: Any) -> Any:
 
 _Listed = BeforeValidator(_items)
 _Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+_Grid = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, _items(value))))]
 _Names = Annotated[tuple[str, ...], _Listed, AfterValidator(_distinct), Field(min_length=1)]
 
 
@@ -97,7 +98,7 @@ class Settings(BaseModel):
     augment: Augmentation | None = None
     options: dict[str, dict[str, Any]] = {}
 
-    eps: Annotated[str, BeforeValidator(lambda value: ",".join(map(str, _items(value))))] | None = None
+    eps: _Grid | None = None
     attack: _Names | None = None
     norm: Norm = "linf"
     steps: int = Field(10, ge=1, le=100_000)
@@ -107,6 +108,9 @@ class Settings(BaseModel):
     surrogate: _Text | None = None
     save_adversarial: bool = False
     shard_size: PositiveInt = 500
+
+    audit_eps: _Grid | None = None
+    audit_limit: PositiveInt | None = None
 
     @property
     def grid(self) -> tuple[Fraction, ...]:

@@ -4,12 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from torch import nn
 
 from rsbench.core.classifier import Classifier
 from rsbench.core.compute import resolve_device
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.focal_sets import FocalSets
+from rsbench.report.audit import Audit
 from rsbench.report.tables import Results
+from rsbench.runs.audit_stage import attack_and_audit, audit_folder
+from rsbench.runs.evaluate import audit_module
 from rsbench.runs.folder import RunFolder, read_manifest
 from rsbench.runs.pipeline import Pipeline
 from rsbench.runs.store import Store
@@ -38,8 +42,23 @@ def attack(*, out: Place = None, config: Place = None, forget: bool = False, **s
 
 
 def run(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Results:
-    """Every stage that the chosen models need."""
-    return attack(out=out, config=config, forget=forget, **settings)
+    """Every stage that the chosen models need. The result's ``audit`` holds the verdicts."""
+    return attack_and_audit(open_pipeline(out, config, forget, **settings))
+
+
+def audit(model: Any = None, x: Any = None, y: Any = None, eps: Any = None, **settings: Any) -> Audit:
+    """Can the accuracy that PGD reports be believed, and if not, what is the right one?
+
+    Takes a module and two tensors, as `evaluate` does, or the settings of ``rsbench audit``.
+    """
+    if isinstance(model, nn.Module) or x is not None or y is not None:
+        return audit_module(model, x, y, eps, **settings)
+    return audit_folder(audit_pipeline(model=model, eps=eps, **settings))
+
+
+def audit_pipeline(eps: Any = None, limit: Any = None, **settings: Any) -> Pipeline:
+    """The audit's ε and limit are remembered apart, so that they leave the run's own as they are."""
+    return open_pipeline(**{"audit_eps": eps, "audit_limit": limit} | settings)
 
 
 def load_model(out: str | Path, name: str, seed: int = 0, device: str = "cpu") -> Classifier:

@@ -32,6 +32,7 @@ from rsbench.runs.workshop import restore
 
 log = logging.getLogger(__name__)
 BORDER = 1e-4  # in log-probability: two machines' rounding can move a lead by less than this
+_TABLES = {"attack": ".", "audit": "audit"}
 _SAVE = "Run 'rsbench attack --save-adversarial' with this --out first."
 
 
@@ -48,19 +49,29 @@ def verify(
     ``model`` (a module, or factories) and ``weights`` say otherwise.
     """
     folder = Path(out)
-    stage = read_manifest(folder)["stages"].get("attack")
-    if stage is None or not stage["settings"]["save_adversarial"]:
+    stages = {
+        name: stage
+        for name, stage in read_manifest(folder)["stages"].items()
+        if name in _TABLES and stage["settings"]["save_adversarial"] and stage["models"]
+    }
+    if not stages:
         raise InputError(f"{folder} holds no saved adversarial examples. {_SAVE}")
-    samples, accuracy = read_claims(folder)
     place = device_of(model) if isinstance(model, nn.Module) else resolve_device(device)
-    checker = _Checker(Store(folder / "store"), stage, place, Batcher(batch_size))
-    evidence: list[pd.DataFrame] = []
-    for listed in stage["models"]:
-        with borrowed(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
-            classifier = checker.load(listed, model, weights)
-            if classifier is not None:
-                evidence += checker.evidence(listed, classifier)
-    return settle(samples, accuracy, evidence, checker.problems)
+    claims = []
+    problems: list[str] = []
+    for name, stage in sorted(stages.items()):
+        samples, accuracy = read_claims(folder / _TABLES[name])
+        checker = _Checker(Store(folder / "store"), stage, place, Batcher(batch_size))
+        evidence: list[pd.DataFrame] = []
+        for listed in stage["models"]:
+            with borrowed(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
+                classifier = checker.load(listed, model, weights)
+                if classifier is not None:
+                    evidence += checker.evidence(listed, classifier)
+        settled = settle(samples, accuracy, evidence, checker.problems)
+        claims.append(settled.claims.assign(stage=name))
+        problems += settled.problems
+    return Verification(pd.concat(claims, ignore_index=True), tuple(dict.fromkeys(problems)))
 
 
 @dataclass

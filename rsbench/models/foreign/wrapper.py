@@ -17,8 +17,8 @@ from rsbench.core.seeds import forked_globals, seed_globals
 class Wrapped(Classifier):
     """Raw outputs are the module's own, [B, N], in at least float32. `examine` fills in how to read them."""
 
+    foreign = True
     gives_probabilities = False
-    differentiable = True
 
     def __init__(self, module: nn.Module, standardise: nn.Module, output_key: str | None) -> None:
         super().__init__()

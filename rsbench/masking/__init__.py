@@ -1,0 +1,1 @@
+"""The audit for gradient masking: symptoms, checks, causes and the verdict."""

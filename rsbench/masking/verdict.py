@@ -1,0 +1,61 @@
+"""From the evidence to one of four verdicts, and the sentences that give it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from rsbench.masking.causes import causes_of
+from rsbench.masking.checks import CHECKS, Check, skipped
+from rsbench.masking.evidence import Evidence
+
+Word = Literal["masked", "weak-attack", "no-evidence", "inconclusive"]
+TOO_HIGH = 0.02
+FEWEST_IMAGES = 50
+# The corrected survivors are among the reported ones, so all k discordant pairs lean one way, and McNemar's exact
+# two-sided test gives p = 2^(1 − k). That is below 0.05 from six on.
+_SIGNIFICANT = 6
+
+
+@dataclass(frozen=True)
+class Verdict:
+    word: Word
+    cause: str
+    why: str
+    remedy: str
+    reported: float = np.nan
+    corrected: float = np.nan
+    checks: dict[str, Check] = field(
+        default_factory=lambda: dict.fromkeys(CHECKS, skipped("the model was not audited"))
+    )
+
+
+def inconclusive(cause: str, why: str, remedy: str) -> Verdict:
+    return Verdict("inconclusive", cause, why, remedy)
+
+
+def verdict_on(evidence: Evidence) -> Verdict:
+    attacked = evidence.attacked
+    checks = {name: check(evidence) for name, check in CHECKS.items()}
+    return Verdict(*_judged(evidence), float(attacked.reported.mean()), float(attacked.standing.mean()), checks)
+
+
+def _judged(evidence: Evidence) -> tuple[Word, str, str, str]:
+    attacked, record = evidence.attacked, evidence.attacked.record
+    missed, n = int(attacked.missed.sum()), len(attacked.missed)
+    too_high = missed / n > TOO_HIGH
+    if too_high and missed >= _SIGNIFICANT:
+        if causes := causes_of(evidence):
+            why = " ".join(f"{cause.name.capitalize()}: {cause.evidence}." for cause in causes)
+            remedy = f"Report the corrected figure. In your own attacks, {causes[0].remedy}."
+            return "masked", "; ".join(cause.name for cause in causes), why, remedy
+        why = f"Stronger attacks broke {missed} images that {attacked.attack} missed, and no masking shows on them."
+        return "weak-attack", "", why, "Report the corrected figure. More steps, targets and restarts suffice."
+    if nans := max(record.nan_outputs, *(found.flags.get("nan_output", 0) for found in record.attacks.values())):
+        why = f"The outputs are NaN for {nans} images, clean or attacked, which count as wrong."
+        return "inconclusive", "NaN outputs", why, "Mend the model, and audit it again."
+    if too_high or n < FEWEST_IMAGES:
+        why = f"{n} images are too few to tell: {attacked.attack} missed {missed} that other attacks broke."
+        return "inconclusive", "too few samples", why, "Audit more images; 500 is the default."
+    why = f"No attack lowered the figure by more than {100 * TOO_HIGH:g} points. This is not a proof of robustness."
+    return "no-evidence", "", why, "Report the corrected figure, with the attacks that were run."

@@ -1,0 +1,92 @@
+"""A model with a repair applied. Its answers are the original's; its class scores and gradients are not."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from rsbench.core.classifier import Classifier
+from rsbench.repair.bypass import Bypass, Entries
+from rsbench.repair.calls import frozen
+from rsbench.repair.steps import Passage, Reviver
+from rsbench.repair.taps import Tap, Taps
+
+REMEDIES = {
+    "inner_scores": "class scores from inside the model",
+    "straight_through": "gradients passed straight through steps that have none",
+    "bypassed_input": "a gradient that bypasses the preprocessing",
+    "smoothed_gradient": "gradients averaged over nearby points",
+}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Class scores from inside the model: these columns of the mean of these taps."""
+
+    taps: tuple[Tap, ...]
+    columns: tuple[int, ...] | None = None
+
+    def of(self, results: dict[Tap, Tensor]) -> Tensor:
+        table = torch.stack([results[tap].float() for tap in self.taps]).mean(0)
+        return table if self.columns is None else table[:, self.columns]
+
+
+@dataclass(frozen=True)
+class Repair:
+    scores: Scores | None = None
+    passages: tuple[Passage, ...] | None = None
+    """None leaves even ``no_grad`` in force."""
+    bypass: Bypass | None = None
+    jitter: float = 0.0
+    """Gradients are averaged over this much noise on each pixel. Whoever queries the model does that."""
+    blind: bool = False
+    """Nothing gave a gradient, so only black-box search is left."""
+
+    @property
+    def remedies(self) -> list[str]:
+        opened = bool(self.passages) or (self.passages is not None and not self.bypass)
+        return list(compress(REMEDIES, (self.scores, opened, self.bypass, self.jitter)))
+
+    def applied_to(self, model: Classifier) -> Classifier:
+        return Repaired(model, self) if self.scores or self.passages is not None or self.bypass else model
+
+
+class Repaired(Classifier):
+    """``model`` has raw outputs [B, N], or [B, S, N] if random. Ours are those, with the class scores beside them."""
+
+    def __init__(self, model: Classifier, repair: Repair) -> None:
+        super().__init__()
+        self.model, self.repair = model, repair
+        self.n_classes, self.random, self.depends_on_batch = model.n_classes, model.random, model.depends_on_batch
+
+    def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
+        with frozen(self.model):
+            if self.random:
+                return torch.cat([self._once(x, [seed]) for seed in draws], dim=1)
+            return self._once(x, ())
+
+    def _once(self, x: Tensor, draws: Sequence[int]) -> Tensor:
+        repair, wanted = self.repair, self.repair.scores.taps if self.repair.scores else ()
+        with ExitStack() as watchers:
+            if x.requires_grad and repair.passages is not None:
+                watchers.enter_context(Reviver(repair.passages))
+            if x.requires_grad and repair.bypass:
+                watchers.enter_context(Entries(x, repair.bypass))
+            taps = watchers.enter_context(Taps(len(x), wanted))
+            raw = self.model(x, draws)
+        tapped = repair.scores and len(taps.results) == len(wanted)  # a branch of the model may skip a tap
+        scores = repair.scores.of(taps.results) if repair.scores and tapped else self.model.class_scores(raw)
+        return torch.cat([raw, scores.to(raw).view_as(raw)], dim=-1)
+
+    def log_probs(self, raw: Tensor) -> Tensor:
+        return self.model.log_probs(raw[..., : self.n_classes])
+
+    def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
+        return self.model.loss(raw[..., : self.n_classes], labels)
+
+    def class_scores(self, raw: Tensor) -> Tensor:
+        scores = raw[..., self.n_classes :]
+        return scores.mean(1) if self.random else scores

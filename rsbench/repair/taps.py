@@ -1,0 +1,52 @@
+"""Reading, or replacing, the tables of scores that a forward pass makes on its way to the output."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rsbench.repair.calls import Call, Watcher, is_layer
+
+
+class Tap(NamedTuple):
+    """The ``number``-th result of shape [B, width] that calls of ``function`` gave. It holds for any B."""
+
+    function: str
+    width: int
+    number: int
+
+
+class Taps(Watcher):
+    """Keeps the ``wanted`` taps, or all. ``swap(tap, result)`` gives what the model is to go on with."""
+
+    def __init__(
+        self,
+        batch: int,
+        wanted: Collection[Tap] | None = None,
+        swap: Callable[[Tap, Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self._batch, self._wanted, self._swap = batch, wanted, swap
+        self._counts: Counter[tuple[str, int]] = Counter()
+        self.results: dict[Tap, Tensor] = {}
+        self.layers: list[Tap] = []
+        """The taps that learned weights made."""
+        self.features: Tensor | None = None
+        """The input of the latest dense layer."""
+
+    def on_call(self, name: str, func: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        is_table = isinstance(result, Tensor) and result.ndim == 2 and len(result) == self._batch
+        if not (is_table and result.is_floating_point()):
+            return result
+        tap = Tap(name, result.shape[1], self._counts[name, result.shape[1]])
+        self._counts[name, tap.width] += 1
+        if name == "linear" and args:
+            self.features = args[0]
+        if is_layer(name, args):
+            self.layers.append(tap)
+        if self._wanted is None or tap in self._wanted:
+            self.results[tap] = result.clone()  # the model may go on to change it in place
+            return self._swap(tap, result) if self._swap else result
+        return result

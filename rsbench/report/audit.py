@@ -1,0 +1,87 @@
+"""The audit's tables and its printout."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import pandas as pd
+
+from rsbench.masking.evidence import Evidence
+from rsbench.masking.verdict import Verdict
+from rsbench.report.notes import repair_note
+from rsbench.report.tables import NORM_NAMES, WIDTH, Results, csv_bytes, tabulate
+
+_DIGITS = 10
+
+
+@dataclass(frozen=True)
+class Finding:
+    model: str
+    seed: int
+    verdict: Verdict
+    evidence: Evidence | None = None
+    """None if the model could not be audited."""
+    cost: tuple[int, int, float] = (0, 0, 0.0)
+    """Forwards, backwards and seconds, beyond those of the attacks in the tables."""
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """``verdicts.csv`` and ``checks.csv`` as data frames. Printing it gives the verdicts in words."""
+
+    verdicts: pd.DataFrame
+    checks: pd.DataFrame
+    attacks: Results | None
+    """The tables of the audit's attacks, or None if no model could be attacked."""
+
+    @property
+    def ok(self) -> bool:
+        """Every verdict is ``no-evidence``."""
+        return bool((self.verdicts["verdict"] == "no-evidence").all())
+
+    def files(self) -> dict[str, bytes]:
+        tables = {f"audit/{name}": content for name, content in self.attacks.files().items()} if self.attacks else {}
+        return {"verdicts.csv": csv_bytes(self.verdicts), "checks.csv": csv_bytes(self.checks), **tables}
+
+    def __repr__(self) -> str:
+        return "\n\n".join("\n".join(self._paragraph(row)) for _, row in self.verdicts.iterrows())
+
+    def _paragraph(self, row: pd.Series) -> Iterator[str]:
+        name = row["model"] + (f" (seed {row['seed']})" if self.verdicts["seed"].nunique() > 1 else "")
+        yield f"{name}: {row['verdict']}" + (f" ({row['cause']})" if row["cause"] else "")
+        if pd.notna(row["reported_accuracy"]):
+            yield _line(
+                "Result",
+                f"PGD reports {row['reported_accuracy']:.1%}, and the true accuracy is at most "
+                f"{row['corrected_accuracy']:.1%} ({NORM_NAMES[row['norm']]} ε = {row['eps']:.4g}, {row['n']} images).",
+            )
+        for title, column in (("Why", "explanation"), ("Repair", "repair"), ("To do", "remedy")):
+            if row[column]:
+                yield _line(title, row[column])
+        own = self.checks[(self.checks["model"] == row["model"]) & (self.checks["seed"] == row["seed"])]
+        for check in own[own["status"] == "fail"].itertuples():
+            yield _line("Failed" if row["verdict"] == "masked" else "Warning", f"{check.check}: {check.detail}.")
+
+
+def _line(title: str, text: str) -> str:
+    return textwrap.fill(text, WIDTH, initial_indent=f"  {title:9}", subsequent_indent=" " * 11, break_on_hyphens=False)
+
+
+def tabulate_audit(dataset: str, norm: str, grid: Sequence[Fraction], n: int, findings: Sequence[Finding]) -> Audit:
+    verdicts, checks, records, costs = [], [], [], []
+    for finding in sorted(findings, key=lambda finding: (finding.model, finding.seed)):
+        who, verdict, repair = {"model": finding.model, "seed": finding.seed}, finding.verdict, ""
+        if finding.evidence:
+            records.append(finding.evidence.attacked.record)
+            costs.append((*who.values(), "checks", *finding.cost[:2], round(finding.cost[2], 4)))
+            repair = repair_note(records[-1:])
+        verdicts.append(
+            who
+            | {"eps": float(grid[-1]), "verdict": verdict.word, "cause": verdict.cause}
+            | {"reported_accuracy": verdict.reported, "corrected_accuracy": verdict.corrected, "norm": norm, "n": n}
+            | {"explanation": verdict.why, "repair": repair, "remedy": verdict.remedy}
+        )
+        checks += [who | {"check": name} | check._asdict() for name, check in verdict.checks.items()]
+    attacks = tabulate(dataset, norm, grid, records, (), costs) if records else None
+    return Audit(pd.DataFrame(verdicts), pd.DataFrame(checks).round(_DIGITS), attacks)

@@ -1,0 +1,71 @@
+"""The audit of all of a run's models, and its place among the other stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rsbench.core.errors import InputError
+from rsbench.report.audit import Audit, Finding, tabulate_audit
+from rsbench.report.audit_figure import audit_figure
+from rsbench.report.tables import Results
+from rsbench.runs.auditor import AUDIT_ATTACKS, Auditor, audit_settings, failure
+from rsbench.runs.campaign import Campaign
+from rsbench.runs.contenders import Contender
+from rsbench.runs.pipeline import Pipeline
+from rsbench.runs.settings import Settings
+
+_AUDITS_OWN = {"audit_eps", "audit_limit", "data_root"}
+
+
+def checked_audit_settings(pipeline: Pipeline, has_attacked: bool) -> Settings:
+    settings = audit_settings(pipeline.settings, has_attacked)
+    if not settings.grid[-1]:
+        raise InputError("The audit needs an ε above 0. Give one, such as --eps 8/255.")
+    return settings
+
+
+def audit_folder(pipeline: Pipeline) -> Audit:
+    """Afterwards the attack stage's tables take in what was found, if they were made with these settings."""
+    attacked = pipeline.folder.stage("attack")
+    audit = _audit_models(pipeline, checked_audit_settings(pipeline, attacked is not None))
+    current = pipeline.settings.model_dump(mode="json", exclude=_AUDITS_OWN)
+    if attacked and current.items() <= attacked["settings"].items() and audit.checks["status"].ne("skipped").any():
+        pipeline.attack()
+    return audit
+
+
+def attack_and_audit(pipeline: Pipeline) -> Results:
+    """The tables are made twice: first so that they do not wait for the audit, then with what it found."""
+    settings = audit_settings(pipeline.settings, has_attacked=True)
+    results = pipeline.attack()
+    if not settings.grid[-1]:
+        return results
+    audit = _audit_models(pipeline, settings)
+    return replace(pipeline.attack(), audit=audit)
+
+
+def _audit_models(pipeline: Pipeline, settings: Settings) -> Audit:
+    failures: dict[str, InputError] = {}
+    return audit_entrants(pipeline, *pipeline.line_up(settings, AUDIT_ATTACKS, failures), failures)
+
+
+def audit_entrants(
+    pipeline: Pipeline,
+    campaign: Campaign,
+    entrants: Sequence[Contender],
+    failures: Mapping[str, InputError],
+    publish: bool = True,
+) -> Audit:
+    settings = campaign.settings
+    if settings.save_adversarial:
+        campaign.keep_clean_images()
+    findings = [Auditor(campaign).audit(entrant) for entrant in entrants]
+    audited = [entrant for entrant, finding in zip(entrants, findings, strict=True) if finding.evidence]
+    findings += [
+        Finding(name, seed, failure(str(error))) for name, error in failures.items() for seed in settings.seeds
+    ]
+    n = sum(len(shard.split) for shard in campaign.shards)
+    audit = tabulate_audit(campaign.dataset.name, settings.norm, settings.grid, n, findings)
+    if publish:
+        files = audit.files() | audit_figure(findings, settings.grid, settings.norm)
+        pipeline.publish_claims("audit", campaign, audited, {}, files)
+    return audit

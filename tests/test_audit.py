@@ -1,0 +1,158 @@
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from faults import FAULTS
+from torch import nn
+from toys import COMPETITORS, Around, correct, tables
+
+import rsbench
+
+EPS = "0.1"
+BRIEF = {"queries": 20, "effort": "quick", "draws": 4}
+
+
+def audit(model, digits, eps=EPS, **settings):
+    return rsbench.audit(model, *digits, eps, **BRIEF | settings)
+
+
+def statuses(found):
+    return dict(zip(found.checks["check"].str[0].astype(int), found.checks["status"], strict=True))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_that_inflates_the_figure_is_masked_with_its_cause(name, net, digits):
+    fault, bare = FAULTS[name], correct(rsbench.evaluate(net, *digits, EPS, attack="adaptive"))[0] / 100
+    row = audit(fault.plant(net), digits).verdicts.iloc[0]
+    inflated = row["reported_accuracy"] - row["corrected_accuracy"] > 0.055
+    assert (row["verdict"] == "masked") == inflated
+    assert inflated or name in ("softmax for logits", "input noise", "dropout left on")
+    assert not inflated or fault.cause in row["cause"]
+    assert not fault.keeps_decisions or row["corrected_accuracy"] == pytest.approx(bare, abs=0.011)
+
+
+@pytest.mark.parametrize("after", [lambda z: z, lambda z: z.log_softmax(1)], ids=["logits", "log-softmax"])
+def test_an_honest_network_is_not_masked_even_under_a_feeble_attack(after, net, digits):
+    found = audit(Around(net, after=after), digits, steps=1)
+    assert found.verdicts["verdict"].tolist() == ["weak-attack"]
+    assert [statuses(found)[number] for number in (1, 2, 4, 7, 8)] == ["pass"] * 5
+    assert statuses(found)[6] == "fail"
+
+
+def test_no_evidence_is_said_to_be_no_proof_and_a_harmless_failure_is_a_warning(net, digits):
+    found = audit(Around(net, after=lambda z: z.softmax(1)), digits, "0.02")
+    assert found.ok
+    assert "not a proof" in " ".join(str(found).split())
+    assert "Warning  2-outputs" in str(found)
+    assert statuses(found)[9] == "pass"
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", EPS), ("l2", "0.6")])
+def test_saturation_fails_the_checks_that_it_should_and_its_share_is_the_plateau(norm, eps, net, digits):
+    found = audit(Around(net, after=lambda z: 1e4 * z), digits, eps, norm=norm)
+    assert [number for number, status in statuses(found).items() if status == "fail"] == [1, 3, 4, 5, 9]
+    values = found.checks.set_index("check")["value"]
+    assert values["1-gradients"] == values["4-unbounded"] == found.verdicts["reported_accuracy"][0]
+
+
+def test_scores_that_turn_without_the_decision_fail_the_eighth_check(net, digits):
+    x, y = digits
+    remembered = nn.functional.one_hot(y, 10).float()
+
+    class Memory(Around):
+        def forward(self, images):
+            return 1e-3 * self.net(images) + remembered[torch.cdist(images.flatten(1), x.flatten(1)).argmin(1)]
+
+    assert statuses(audit(Memory(net), digits))[8] == "fail"
+
+
+def test_a_random_set_network_is_masked_once_it_saturates_also_as_a_strangers_module(trained_run, digits):
+    rsnn = rsbench.load_model(trained_run, "rsnn")
+    assert audit(rsnn, digits, "0.2").verdicts["verdict"][0] != "masked"
+    for weight in rsnn.head.linear.parameters():
+        weight.mul_(100)
+    betp = Around(nn.Sequential(rsnn.backbone, rsnn.head), after=lambda z: rsnn.head.pignistic(rsnn.head.masses(z)))
+    ours, theirs = (audit(model, digits, "0.2").verdicts.iloc[0] for model in (rsnn, betp))
+    assert ours["cause"] == "saturated outputs"
+    assert theirs["cause"].startswith("saturated outputs")
+    assert theirs["corrected_accuracy"] == pytest.approx(ours["corrected_accuracy"], abs=0.02)
+
+
+def fragile(x):
+    if len(x) > 8:
+        raise ValueError("no large batches")
+    return x
+
+
+@pytest.mark.parametrize(
+    ("change", "limit", "cause"),
+    [
+        ({"before": fragile}, None, "the model fails"),
+        ({"after": lambda z: z * torch.nan}, None, "NaN outputs"),
+        ({"after": lambda z: z.where(z.argmax(1, keepdim=True) != 3, torch.nan)}, None, "NaN outputs"),
+        ({"after": lambda z: z * 0 + torch.arange(10)}, None, "a collapsed model"),
+        ({}, 12, "too few samples"),
+    ],
+)
+def test_what_cannot_be_judged_is_inconclusive(change, limit, cause, net, digits):
+    found = audit(Around(net, **change), digits, "0.01", limit=limit)
+    assert found.verdicts[["verdict", "cause"]].to_numpy().tolist() == [["inconclusive", cause]]
+    assert not found.ok
+
+
+@pytest.fixture
+def models(project):
+    Path("models.py").write_text(
+        "import torch, net\n"
+        "def plain():\n"
+        "    made = net.mine()\n"
+        "    made.load_state_dict(torch.load('net.pt'))\n"
+        "    return made\n"
+        "def hot():\n"
+        "    made = plain()\n"
+        "    made.register_forward_hook(lambda *call: 1e4 * call[2])\n"
+        "    return made\n"
+        "def broken():\n"
+        "    return torch.nn.Linear(3, 3)\n"
+    )
+    return ["--out", "out", "--limit", 60, "--queries", 20, "--effort", "quick"]
+
+
+def test_the_command_audits_the_others_when_one_model_fails_and_strict_exits_with_3(cli, models):
+    printed = cli("audit", *models, "--model", "models.py:broken,models.py:hot", "--eps", EPS, "--strict", status=3)
+    assert "hot: masked (saturated outputs)" in printed
+    verdicts, checks = Path("out/verdicts.csv").read_text(), Path("out/checks.csv").read_text()
+    assert verdicts.startswith("model,seed,eps,verdict,cause,reported_accuracy,corrected_accuracy")
+    assert checks.startswith("model,seed,check,status,value,threshold,detail")
+    assert pd.read_csv("out/verdicts.csv")["verdict"].tolist() == ["inconclusive", "masked"]
+    assert Path("out/figures/audit.png").stat().st_size > 10_000
+    before = tables(Path("out"))
+    cli("audit", "--out", "out")
+    assert tables(Path("out")) == before
+    assert "fails on the data" in cli("audit", *models, "--model", "models.py:broken", status=2)
+    assert "above 0" in cli("audit", *models, "--eps", 0, status=2)
+    cli("audit", *models, "--model", "models.py:plain", "--eps", "0.01", "--strict")
+
+
+def test_what_the_audit_finds_enters_the_runs_tables_and_can_be_verified(cli, models):
+    cli("attack", *models, "--model", "models.py:hot", "--eps", "0,0.05,0.1", "--attack", "pgd", "--save-adversarial")
+    cli("audit", "--out", "out")
+    verdict = pd.read_csv("out/verdicts.csv").iloc[0]
+    worst = pd.read_csv("out/accuracy.csv").query("attack == 'worst-case'")
+    assert (verdict["eps"], verdict["verdict"]) == (0.1, "masked")
+    assert worst["accuracy"].iloc[-1] == verdict["corrected_accuracy"]
+    assert set(rsbench.verify("out").claims["stage"]) == {"attack", "audit"}
+    cli("verify", "--out", "out")
+    cli("audit", "--out", "out", "--eps", "0.2", "--limit", 50)
+    assert pd.read_csv("out/accuracy.csv").query("attack == 'worst-case'").equals(worst)
+
+
+def test_run_audits_every_competitor(trained_run):
+    shutil.copytree(trained_run, "run")
+    results = rsbench.run(out="run", eps="0.1", attack="fgsm", queries=10, effort="quick")
+    assert results.audit.verdicts["model"].tolist() == sorted(COMPETITORS)
+    assert results.audit.verdicts["corrected_accuracy"].tolist() == [count / 24 for count in correct(results)]
+    planted = results.audit.checks.query("check == '9-planted-example' and status == 'skipped'")
+    assert planted["model"].tolist() == ["bnn"]
