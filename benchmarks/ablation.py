@@ -31,7 +31,7 @@ if __name__ == "__main__":
         module, x, y = harness.load(flags, case.network, case.n, FIRST_IMAGE)
         for name, schedule in schedules().items():
             for seed in SEEDS[: 1 if name == "thorough" else None]:
-                outcome = harness.cascade(module, x, y, case, seed, schedule)
+                outcome = harness.cascade(module, x, y, case, seed, schedule, repair=False)
                 found = {"survivors": int((~outcome.broken).sum()), "passes": outcome.forwards + outcome.backwards}
                 rows.append(case._asdict() | {"schedule": name, "seed": seed} | found)
                 print(*rows[-1].values(), flush=True)

@@ -92,12 +92,13 @@ def survivors(module, x, y, points, norm, eps):
         return (module(x).argmax(1) == y) & ~(inside & (module(points).argmax(1) != y))
 
 
-def cascade(module, x, y, case, seed, schedule=None, proposer=None):
+def cascade(module, x, y, case, seed, schedule=None, proposer=None, repair=True):
     """What ``evaluate`` runs for one shard, with the inner details that it does not report.
 
     ``proposer`` takes the place of the tuned copy that the attack queries.
     """
     model = examine(module, Reading(), x[:4], int(y.max()) + 1).model
+    model.foreign = repair
     right = model.predict(x).classes == y
     attack = Attack("adaptive", lambda arena: adaptive(arena, schedule), None)
     generator, grid = make_generator(seed, attack.name, case.norm, 0), [Threat(case.norm, Fraction(case.eps))]

@@ -51,7 +51,7 @@ def by_art(module, x, y):
     )
     try:
         with seeded(0):
-            bad = art.metrics.loss_gradient_check(estimator, x.numpy(), y.numpy(), verbose=False).any(1)
+            bad = art.metrics.loss_gradient_check(estimator, x.numpy(), torch.eye(10)[y].numpy(), verbose=False).any(1)
     except (RuntimeError, ValueError):
         return {"detected": False, "says": "crashes", "passes": counted.passes}
     says = f"zero, NaN or infinite gradient for {bad.mean():.0%}" if bad.any() else ""

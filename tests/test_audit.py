@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -6,7 +5,7 @@ import pytest
 import torch
 from faults import FAULTS
 from torch import nn
-from toys import COMPETITORS, Around, correct, tables
+from toys import Around, correct, tables
 
 import rsbench
 
@@ -147,12 +146,3 @@ def test_what_the_audit_finds_enters_the_runs_tables_and_can_be_verified(cli, mo
     cli("verify", "--out", "out")
     cli("audit", "--out", "out", "--eps", "0.2", "--limit", 50)
     assert pd.read_csv("out/accuracy.csv").query("attack == 'worst-case'").equals(worst)
-
-
-def test_run_audits_every_competitor(trained_run):
-    shutil.copytree(trained_run, "run")
-    results = rsbench.run(out="run", eps="0.1", attack="fgsm", queries=10, effort="quick")
-    assert results.audit.verdicts["model"].tolist() == sorted(COMPETITORS)
-    assert results.audit.verdicts["corrected_accuracy"].tolist() == [count / 24 for count in correct(results)]
-    planted = results.audit.checks.query("check == '9-planted-example' and status == 'skipped'")
-    assert planted["model"].tolist() == ["bnn"]

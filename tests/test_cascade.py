@@ -7,6 +7,12 @@ from toys import Around, broken_at, correct, exact_distance, linear_problem, pas
 
 import rsbench
 from rsbench.attacks.schedule import SCHEDULES
+from rsbench.models.foreign.wrapper import Wrapped
+
+
+@pytest.fixture
+def unrepaired(monkeypatch):
+    monkeypatch.setattr(Wrapped, "foreign", False)
 
 
 def adaptive(model, x, y, eps, **settings):
@@ -46,6 +52,7 @@ def test_it_matches_autoattack_at_under_a_tenth_of_its_passes(net, digits):
 
 
 @pytest.mark.parametrize("before", [lambda x: (x * 255).round() / 255, torch.Tensor.detach], ids=["round", "detach"])
+@pytest.mark.usefixtures("unrepaired")
 def test_effort_moves_to_square_when_there_is_no_gradient(net, digits, before):
     honest = correct(adaptive(net, *digits, "0.1"))[0]
     results = rsbench.evaluate(Around(net, before=before), *digits, "0.1", attack="adaptive,pgd,square")
@@ -53,6 +60,7 @@ def test_effort_moves_to_square_when_there_is_no_gradient(net, digits, before):
     assert correct(results, "adaptive")[0] <= min(honest + 3, correct(results, "square")[0] + 1)
 
 
+@pytest.mark.usefixtures("unrepaired")
 def test_the_probe_finds_masked_samples_among_honest_ones_that_are_nearer(monkeypatch):
     model, x, y = linear_problem(2, n=400)
     distance = exact_distance(model, x, y, "linf")
@@ -65,6 +73,7 @@ def test_the_probe_finds_masked_samples_among_honest_ones_that_are_nearer(monkey
     assert correct(adaptive(half, x, y, "0.02")) == [len(x)]
 
 
+@pytest.mark.usefixtures("unrepaired")
 def test_more_effort_spends_more_and_finds_no_less(net, digits):
     masked = Around(net, before=lambda x: (x * 8).round() / 8)
     runs = [adaptive(masked, *digits, "0.1", effort=effort, limit=12) for effort in SCHEDULES]
@@ -73,6 +82,7 @@ def test_more_effort_spends_more_and_finds_no_less(net, digits):
     assert correct(runs[0]) > correct(runs[2])
 
 
+@pytest.mark.usefixtures("unrepaired")
 def test_a_budget_that_ends_while_samples_still_break_is_reported(net, digits, monkeypatch):
     masked = Around(net, before=torch.Tensor.detach)
     monkeypatch.setitem(SCHEDULES, "quick", replace(SCHEDULES["standard"], budget=120, reward=0, probe=1))

@@ -43,7 +43,7 @@ def test_the_settings_files_that_are_shipped_are_valid():
 
 def test_the_main_job_on_all_seven_competitors(trained_run, tmp_path, cli):
     out = shutil.copytree(trained_run, tmp_path / "run")
-    flags = ["--eps", "0,0.05,0.4", "--queries", 20, "--effort", "quick", "--limit", 12, "--save-adversarial"]
+    flags = ["--eps", "0,0.05,0.1,0.4", "--queries", 20, "--effort", "quick", "--limit", 12, "--save-adversarial"]
     printed = cli("run", "--out", out, *flags)
     assert "Training cnn" not in printed
     for name, columns in COLUMNS.items():
@@ -60,6 +60,10 @@ def test_the_main_job_on_all_seven_competitors(trained_run, tmp_path, cli):
     assert (manifest["format"], manifest["packages"]["torch"][:1], manifest["settings"]["limit"]) == (1, "2", 12)
     assert (out / "figures" / "accuracy.png").stat().st_size > 10_000
     assert "none false" in cli("verify", "--out", out)
+    verdicts = pd.read_csv(out / "verdicts.csv", index_col="model")
+    assert (verdicts["corrected_accuracy"] * 12).tolist() == table.xs("worst-case", level="attack")[0.4].tolist()
+    skipped = pd.read_csv(out / "checks.csv").query("check == '9-planted-example' and detail.str.contains('pass to')")
+    assert skipped["model"].tolist() == ["bnn"]
 
 
 def test_the_comparison_averages_over_seeds(project, cli):

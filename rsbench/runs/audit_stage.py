@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from rsbench.attacks.catalogue import find_attacks
 from rsbench.core.errors import InputError
 from rsbench.report.audit import Audit, Finding, tabulate_audit
 from rsbench.report.audit_figure import audit_figure
@@ -25,27 +26,29 @@ def checked_audit_settings(pipeline: Pipeline, has_attacked: bool) -> Settings:
 
 def audit_folder(pipeline: Pipeline) -> Audit:
     """Afterwards the attack stage's tables take in what was found, if they were made with these settings."""
-    attacked = pipeline.folder.stage("attack")
-    audit = _audit_models(pipeline, checked_audit_settings(pipeline, attacked is not None))
-    current = pipeline.settings.model_dump(mode="json", exclude=_AUDITS_OWN)
-    if attacked and current.items() <= attacked["settings"].items() and audit.checks["status"].ne("skipped").any():
-        pipeline.attack()
+    attacked, own = pipeline.folder.stage("attack"), pipeline.settings
+    failures: dict[str, InputError] = {}
+    campaign, entrants = pipeline.line_up(checked_audit_settings(pipeline, bool(attacked)), AUDIT_ATTACKS, failures)
+    audit = audit_entrants(pipeline, campaign, entrants, failures)
+    if (
+        attacked
+        and own.model_dump(mode="json", exclude=_AUDITS_OWN).items() <= attacked["settings"].items()
+        and [model["key"] for model in attacked["models"]] == [entrant.key for entrant in entrants]
+    ):
+        pipeline.contest(pipeline.campaign(own, False), entrants, find_attacks(own.attack, own.norm), quiet=True)
     return audit
 
 
 def attack_and_audit(pipeline: Pipeline) -> Results:
     """The tables are made twice: first so that they do not wait for the audit, then with what it found."""
-    settings = audit_settings(pipeline.settings, has_attacked=True)
-    results = pipeline.attack()
+    own = pipeline.settings
+    attacks, settings = find_attacks(own.attack, own.norm), audit_settings(own, has_attacked=True)
+    campaign, entrants = pipeline.line_up(own, [*attacks, *AUDIT_ATTACKS])
+    results = pipeline.contest(campaign, entrants, attacks)
     if not settings.grid[-1]:
         return results
-    audit = _audit_models(pipeline, settings)
-    return replace(pipeline.attack(), audit=audit)
-
-
-def _audit_models(pipeline: Pipeline, settings: Settings) -> Audit:
-    failures: dict[str, InputError] = {}
-    return audit_entrants(pipeline, *pipeline.line_up(settings, AUDIT_ATTACKS, failures), failures)
+    audit = audit_entrants(pipeline, pipeline.campaign(settings, False), entrants, {})
+    return replace(pipeline.contest(campaign, entrants, attacks, quiet=True), audit=audit)
 
 
 def audit_entrants(

@@ -81,20 +81,11 @@ class Campaign:
             Ledger(predictions != labels),
         )
 
-    def attack(self, contenders: Sequence[Contender], attacks: Sequence[Attack]) -> list[Record]:
+    def attack(self, contenders: Sequence[Contender], attacks: Sequence[Attack], quiet: bool = False) -> list[Record]:
         records = [self.clean(contender) for contender in contenders]
-        for record in records:
+        for record in () if quiet else records:
             accuracy = (record.predictions == record.labels).mean()
             log.info("%s (seed %d): %.1f%% right when clean.", record.model, record.seed, 100 * accuracy)
-        self._complete(contenders, attacks, records)
-        return records
-
-    def record(self, contender: Contender, attacks: Sequence[Attack]) -> Record:
-        record = self.clean(contender)
-        self._complete([contender], attacks, [record])
-        return record
-
-    def _complete(self, contenders: Sequence[Contender], attacks: Sequence[Attack], records: list[Record]) -> None:
         shown = [self._shown(contender, attacks) for contender in contenders]
         plans = [
             [
@@ -108,12 +99,16 @@ class Campaign:
         total = sum(self._weight(*unit) for plan in plans for unit in plan)
         with progress_bar("Attacking", total) as bar:
             for contender, plan in zip(contenders, plans, strict=True):
-                if plan and len(contenders) > 1:
+                if plan and not quiet:
                     log.info("Attacking %s (seed %d).", contender.name, contender.seed)
                 if plan:
                     self._carry_out(contender, plan, bar)
         for contender, record, chosen in zip(contenders, records, shown, strict=True):
             self._read(contender, chosen, record)
+        return records
+
+    def record(self, contender: Contender, attacks: Sequence[Attack]) -> Record:
+        return self.attack([contender], attacks, quiet=True)[0]
 
     def _description(self, subject: Subject, attack: Attack) -> dict[str, Any]:
         surrogate = subject.contender.surrogate if attack.needs_surrogate else None

@@ -171,10 +171,11 @@ class Pipeline:
         entrants: Sequence[Contender],
         attacks: Sequence[Attack],
         publish: bool = True,
+        quiet: bool = False,
     ) -> Results:
         if self.settings.save_adversarial:
             campaign.keep_clean_images()
-        records = campaign.attack(entrants, attacks)
+        records = campaign.attack(entrants, attacks, quiet)
         asked = [attack.name for attack in attacks]
         read_as = {entrant.name: {"random": entrant.random, **entrant.about.get("read_as", {})} for entrant in entrants}
         notes = notes_on(records, self.grid, asked, read_as, self.settings.draws)
