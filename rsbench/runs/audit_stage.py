@@ -71,4 +71,7 @@ def audit_entrants(
     if publish:
         files = audit.files() | audit_figure(findings, settings.grid, settings.norm)
         pipeline.publish_claims("audit", campaign, audited, {}, files)
+        if not audited:  # an earlier audit's tables and figure must not stand beside these verdicts
+            for stale in (*pipeline.folder.path.glob("audit/*.csv"), *pipeline.folder.path.glob("figures/audit.*")):
+                stale.unlink()
     return audit
