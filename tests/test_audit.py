@@ -1,3 +1,4 @@
+import copy
 from pathlib import Path
 
 import pandas as pd
@@ -38,6 +39,30 @@ def test_an_honest_network_is_not_masked_even_under_a_feeble_attack(after, net, 
     assert found.verdicts["verdict"].tolist() == ["weak-attack"]
     assert [statuses(found)[number] for number in (1, 2, 4, 7, 8)] == ["pass"] * 5
     assert statuses(found)[6] == "fail"
+
+
+def test_a_confident_ensemble_of_log_probabilities_is_not_masked(net, digits):
+    first, second = copy.deepcopy(net), copy.deepcopy(net)
+    first[-1].weight.data *= 3
+    second[-1].weight.data *= 3 + torch.rand(10, 216)
+
+    class Ensemble(nn.ModuleList):
+        def forward(self, x):
+            return torch.stack([member(x).softmax(1) for member in self]).mean(0).log()
+
+    assert audit(Ensemble([first, second]), digits, "0.12", steps=1).verdicts["verdict"][0] == "weak-attack"
+
+
+def test_rounded_logits_are_a_step_and_not_saturation(net, digits):
+    found = audit(Around(net, after=lambda z: (100 * z).round() / 100), digits)
+    assert found.verdicts["cause"][0] == "a non-differentiable step"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_sealed_model_that_black_box_attacks_cannot_break_is_never_cleared(net, digits):
+    sealed = torch.jit.trace(Around(net, after=lambda z: (1e4 * z).softmax(1)), digits[0])
+    found = audit(sealed, digits, "0.02")
+    assert found.verdicts[["verdict", "cause"]].to_numpy().tolist() == [["inconclusive", "no usable gradient"]]
 
 
 def test_no_evidence_is_said_to_be_no_proof_and_a_harmless_failure_is_a_warning(net, digits):
@@ -144,5 +169,10 @@ def test_what_the_audit_finds_enters_the_runs_tables_and_can_be_verified(cli, mo
     assert worst["accuracy"].iloc[-1] == verdict["corrected_accuracy"]
     assert set(rsbench.verify("out").claims["stage"]) == {"attack", "audit"}
     cli("verify", "--out", "out")
-    cli("audit", "--out", "out", "--eps", "0.2", "--limit", 50)
+    cli("audit", "--out", "out", "--eps", "0.5", "--limit", 50, "--norm", "l2")
+    cli("attack", "--out", "out")
     assert pd.read_csv("out/accuracy.csv").query("attack == 'worst-case'").equals(worst)
+    assert Path("out/verdicts.csv").exists()
+    Path("models.py").write_text(Path("models.py").read_text().replace("1e4", "1.0 + 1"))
+    assert "verdicts are removed" in cli("attack", "--out", "out")
+    assert not Path("out/verdicts.csv").exists()

@@ -56,6 +56,12 @@ class SetsFirst(nn.Module):
         return weights[:, 5:].flip(1) + weights[:, :5].repeat(1, 2) / 2
 
 
+def convolutional(net):
+    head = nn.Conv2d(6, 10, 6)
+    head.load_state_dict({"weight": net[-1].weight.view(10, 6, 6, 6), "bias": net[-1].bias})
+    return Around(nn.Sequential(net[:3], head), after=lambda z: (1e3 * z).softmax(1).flatten(1))
+
+
 def inside(net, change):
     return nn.Sequential(net[:3], Around(nn.Identity(), change), net[3:])
 
@@ -81,6 +87,7 @@ SAME_DECISIONS = {
     "rounded in place": lambda net: inside(net, lambda h: (h * 4096).round_() / 4096),
     "floor division": lambda net: inside(net, lambda h: h // 2**-12 * 2**-12),
     "two faults": lambda net: Around(net, through_numpy, lambda z: (1e3 * z).softmax(1)),
+    "convolutional head": convolutional,
     "ensemble": Committee,
     "wide readout": SetsFirst,
 }
@@ -97,7 +104,8 @@ def test_adaptive_finds_the_bare_networks_accuracy_behind_any_of_these(fault, ne
 
 
 def test_an_honest_network_gets_no_repair_and_keeps_its_weights_trainable(net, digits):
-    results = rsbench.evaluate(Around(net, before=lambda x: x.clamp(-1, 2)), *digits, EPS, attack="adaptive")
+    honest = Around(net, lambda x: x.clamp(-1, 2), lambda z: z.log_softmax(1))
+    results = rsbench.evaluate(honest, *digits, EPS, attack="adaptive")
     assert results.flags.empty
     assert all(weight.requires_grad and weight.grad is None for weight in net.parameters())
 

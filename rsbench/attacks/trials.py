@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -54,7 +55,7 @@ class _Trials:
     def best(self) -> Repair:
         target, x = self.target, self.balls.origin
         with torch.enable_grad():
-            found = _unless_it_fails(lambda: propose(target.model, x, self.draws, target.batcher, target.tally.count))
+            found = unless_it_fails(lambda: propose(target.model, x, self.draws, target.batcher, target.tally.count))
         best = Repair()
         if found:
             likeliest = next(iter(found.scores), None)
@@ -62,12 +63,10 @@ class _Trials:
             order = (None, *found.scores) if found.unsquashed else (*found.scores, None)
             best = self._fastest([replace(best, scores=scores) for scores in order])
         errors = slope_error(target.repaired(best), self.balls, self.rows)
-        if errors.isnan().all():
-            return replace(best, blind=True)
         if errors.nanmedian() > ROUGH:
             pixel = float((self.balls.random_corner(target.generator) - x).abs().amax((1, 2, 3)).median())
             best = self._fastest([best, *(replace(best, jitter=share * pixel) for share in _JITTERS)])
-        return best
+        return replace(best, blind=bool(errors.isnan().float().mean() > 0.5))
 
     def _fastest(self, repairs: list[Repair]) -> Repair:
         """A later one must be clearly faster than an earlier one. Those with equal gradients are walked once."""
@@ -75,14 +74,14 @@ class _Trials:
         if len(set(repairs)) == 1:
             return repairs[0]
         for repair in dict.fromkeys(repairs):
-            gradient = _unless_it_fails(lambda repair=repair: self._gradient(repair))  # type: ignore[misc]
+            gradient = unless_it_fails(partial(self._gradient, repair))
             if gradient is not None and not any(torch.allclose(gradient, seen, atol=1e-4) for _, seen in distinct):
                 distinct.append((repair, gradient))
         if len(distinct) < 2:
             return distinct[0][0] if distinct else Repair()
         best, fewest = Repair(), float("inf")
         for repair, _ in distinct:
-            steps = _unless_it_fails(lambda repair=repair: self._walk(repair))  # type: ignore[misc]
+            steps = unless_it_fails(partial(self._walk, repair))
             if steps is not None and steps < fewest - _CLEARLY:
                 best, fewest = repair, steps
         return best
@@ -105,7 +104,7 @@ class _Trials:
         return steps / len(self.rows)
 
 
-def _unless_it_fails(work: Callable[[], T]) -> T | None:
+def unless_it_fails(work: Callable[[], T]) -> T | None:
     """A user's code may not stand being watched or differentiated. Such a repair is then left out."""
     try:
         return work()

@@ -78,6 +78,8 @@ class Classifier(nn.Module):
     """Whether it is a user's module, whose class scores are only its outputs, and which may need repair."""
     differentiable = True
     """Whether its outputs carry an input gradient at all."""
+    gives_probabilities = False
+    """Whether its raw outputs are probabilities already."""
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         """[B, C, H, W] to raw outputs [B, ...]. A random model makes one draw for each seed in ``draws``."""

@@ -53,7 +53,7 @@ def causes_of(evidence: Evidence) -> list[Cause]:
             "a rough loss surface",
             (symptoms.slope_error > ROUGH) & ~saturated & ~symptoms.stepped,
             "the gradient disagrees with finite differences",
-            "attack a smooth part of the model, or average gradients over nearby points",
+            "go round the part that misleads the gradient, or average gradients over nearby points",
         ),
     ]
     causes = [cause for share, cause in sorted(measured, key=lambda pair: -pair[0]) if share >= _SHOWS]

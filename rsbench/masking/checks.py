@@ -80,7 +80,7 @@ def _simpler_attacks(evidence: Evidence) -> Check:
 
 def _convergence(evidence: Evidence) -> Check:
     before, after = evidence.attacked.survivors("pgd").mean(), evidence.attacked.longer.mean()
-    return _at_most(before - after, _FEW / 2, f"pgd gives {before:.1%}, and {after:.1%} with twice the steps")
+    return _at_most(before - after, _FEW, f"pgd gives {before:.1%}, and {after:.1%} with twice the steps")
 
 
 def _finite_differences(evidence: Evidence) -> Check:

@@ -1,6 +1,7 @@
 """Why each image's gradient fails, found by switching the parts of a repair on and off."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from rsbench.attacks import objectives
 from rsbench.attacks.slopes import SMALL_STEP, slope_error
 from rsbench.attacks.target import Look, Objective, Target
+from rsbench.attacks.trials import unless_it_fails
 from rsbench.core.classifier import lead
 from rsbench.core.threat import Balls
 from rsbench.repair.repaired import Repair
@@ -37,7 +39,11 @@ def symptoms_of(target: Target, repair: Repair, balls: Balls, attack: str) -> di
     repaired = look(whole, margin)
     dead = nan | ~moves(plain)
     # The scores have no gradient either, or the loss gets one back with no change of scores.
-    blocked = ~moves(look(Repair(scores=repair.scores), margin)) | moves(look(replace(whole, scores=None), loss))
+    blocked = ~moves(look(Repair(scores=repair.scores), margin))
+    if target.model.foreign and dead.any():
+        for opened in (replace(whole, scores=None), Repair(passages=("steps",))):
+            if through := unless_it_fails(partial(look, opened, loss)):
+                blocked |= moves(through)
     stepped = dead & (nan | blocked)
 
     rounded = plain.lead < _ROUNDS_TO_ONE
@@ -47,8 +53,9 @@ def symptoms_of(target: Target, repair: Repair, balls: Balls, attack: str) -> di
         pinned = (further.scores - plain.scores).gather(1, labels[:, None])[:, 0].abs() <= _STILL
         gain = lead(plain.scores, labels) / lead(repaired.scores, labels)
         typical = gain.nanmedian()
-        # A final log-softmax pins the true class too, but leaves every margin as it is.
-        bent = (gain / typical - 1).abs().nanmedian() > _BENT
+        # Log-probabilities are pinned at 0 too, but their rivals keep the whole margin.
+        logarithms = not target.model.gives_probabilities and plain.scores.logsumexp(1).abs().median() < _BENT
+        bent = not logarithms and bool((gain / typical - 1).abs().nanmedian() > _BENT)
         flattened = dead | (pinned & bent) | (rounded & (typical > _AMPLIFIED))
     return {
         "gradient_norm": plain.gradient.flatten(1).cpu().double().norm(dim=1),

@@ -7,6 +7,7 @@ import numpy as np
 
 from rsbench.masking.causes import causes_of
 from rsbench.masking.checks import CHECKS, Check, skipped
+from rsbench.masking.control import CONTROL
 from rsbench.masking.evidence import Evidence
 
 Word = Literal["masked", "weak-attack", "no-evidence", "inconclusive"]
@@ -47,6 +48,7 @@ def _judged(evidence: Evidence) -> tuple[Word, str, str, str]:
     if too_high and missed >= _SIGNIFICANT:
         if causes := causes_of(evidence):
             why = " ".join(f"{cause.name.capitalize()}: {cause.evidence}." for cause in causes)
+            why += f" The same PGD on the repaired model gives {attacked.survivors(CONTROL.name).mean():.1%}."
             remedy = f"Report the corrected figure. In your own attacks, {causes[0].remedy}."
             return "masked", "; ".join(cause.name for cause in causes), why, remedy
         why = f"Stronger attacks broke {missed} images that {attacked.attack} missed, and no masking shows on them."
@@ -54,6 +56,9 @@ def _judged(evidence: Evidence) -> tuple[Word, str, str, str]:
     if nans := max(record.nan_outputs, *(found.flags.get("nan_output", 0) for found in record.attacks.values())):
         why = f"The outputs are NaN for {nans} images, clean or attacked, which count as wrong."
         return "inconclusive", "NaN outputs", why, "Mend the model, and audit it again."
+    if record.attacks["adaptive"].flags.get("no_gradient") and attacked.standing.mean() > TOO_HIGH:
+        why = "Most images have no gradient, and no repair gave them one. Black-box attacks alone prove little."
+        return "inconclusive", "no usable gradient", why, "Hand in an uncompiled module that returns logits."
     if too_high or n < FEWEST_IMAGES:
         why = f"{n} images are too few to tell: {attacked.attack} missed {missed} that other attacks broke."
         return "inconclusive", "too few samples", why, "Audit more images; 500 is the default."

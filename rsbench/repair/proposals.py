@@ -26,7 +26,7 @@ class Proposals:
     scores: list[Scores]
     """The likeliest first."""
     unsquashed: bool
-    """Whether the outputs are just the likeliest scores, so that reading those can help only the gradient."""
+    """Whether the outputs have the margins of the likeliest scores, so that those can help only the gradient."""
     gradients: list[Repair]
 
 
@@ -46,7 +46,7 @@ def propose(
     for scores in found:
         if not any(_alike(scores.of(taps.results), other.of(taps.results)) for other in distinct):
             distinct.append(scores)
-    unsquashed = bool(distinct) and torch.equal(distinct[0].of(taps.results).to(outputs), outputs)
+    unsquashed = bool(distinct) and _same_margins(distinct[0].of(taps.results).to(outputs), outputs)
 
     passages: list[tuple[Passage, ...]] = [] if model.differentiable else [()]
     if "steps" in reviver.met:
@@ -63,6 +63,10 @@ def _agrees(scores: Tensor, outputs: Tensor) -> bool:
     """Whether the scores' first class is also first, alone or in a tie, among the outputs."""
     chosen = outputs.gather(1, scores.argmax(1, keepdim=True).to(outputs.device))[:, 0]
     return bool((chosen == outputs.amax(1)).float().mean() >= _AGREEMENT)
+
+
+def _same_margins(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first - first[:, :1], second - second[:, :1], rtol=1e-4, atol=1e-5)
 
 
 def _alike(first: Tensor, second: Tensor) -> bool:

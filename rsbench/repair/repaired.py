@@ -43,7 +43,7 @@ class Repair:
     jitter: float = 0.0
     """Gradients are averaged over this much noise on each pixel. Whoever queries the model does that."""
     blind: bool = False
-    """Nothing gave a gradient, so only black-box search is left."""
+    """Even so, most samples have no gradient, and only black-box search is left for them."""
 
     @property
     def remedies(self) -> list[str]:

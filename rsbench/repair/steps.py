@@ -14,7 +14,10 @@ _LEAVING = ("numpy", "array")
 _STEPS = ("round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "bernoulli", "detach", "data")
 _DIVISIONS = ("floor_divide", "floordiv", "ifloordiv")
 _CASTS = ("to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double", "half", "bfloat16")
-_CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6", "hardsigmoid", "sigmoid", "tanh")
+_CLAMPS = (
+    *("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6", "hardsigmoid"),
+    *("sigmoid", "special_expit", "tanh", "erf", "special_erf", "special_ndtr", "atan", "arctan", "softsign"),
+)
 _COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
 
 

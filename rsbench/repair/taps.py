@@ -37,16 +37,21 @@ class Taps(Watcher):
 
     def on_call(self, name: str, func: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        is_table = isinstance(result, Tensor) and result.ndim == 2 and len(result) == self._batch
-        if not (is_table and result.is_floating_point()):
+        if not self._is_table(result):
             return result
-        tap = Tap(name, result.shape[1], self._counts[name, result.shape[1]])
+        width = max(result.shape[1:])
+        tap = Tap(name, width, self._counts[name, width])
         self._counts[name, tap.width] += 1
         if name == "linear" and args:
-            self.features = args[0]
+            self.features = args[0].flatten(1)
         if is_layer(name, args):
             self.layers.append(tap)
         if self._wanted is None or tap in self._wanted:
-            self.results[tap] = result.clone()  # the model may go on to change it in place
-            return self._swap(tap, result) if self._swap else result
+            self.results[tap] = result.flatten(1).clone()  # the model may go on to change it in place
+            return self._swap(tap, result.flatten(1)).view_as(result) if self._swap else result
         return result
+
+    def _is_table(self, result: Any) -> bool:
+        """[B, width], but for axes of length 1, such as a convolutional head leaves."""
+        fits = isinstance(result, Tensor) and result.ndim >= 2 and len(result) == self._batch
+        return fits and result.is_floating_point() and result.numel() == self._batch * max(result.shape[1:])

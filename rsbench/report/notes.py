@@ -49,7 +49,9 @@ def repair_note(seeds: Sequence[Record]) -> str:
     used = [words for remedy, words in REMEDIES.items() if any(flags.get(remedy) for _, flags in runs)]
     sentences = [f"adaptive used {' and '.join(used)}. The unchanged model judged."] * bool(used)
     if any(flags.get("no_gradient") for _, flags in runs):
-        sentences.append("No gradient was found, so only black-box attacks test it: the truth may be far lower.")
+        sentences.append(
+            "No gradient was found for most images, so only black-box attacks test them: the truth may be far lower."
+        )
     return " ".join(sentences)
 
 

@@ -70,8 +70,7 @@ def audit_entrants(
     audit = tabulate_audit(campaign.dataset.name, settings.norm, settings.grid, n, findings)
     if publish:
         files = audit.files() | audit_figure(findings, settings.grid, settings.norm)
+        if not audited:
+            pipeline.folder.withdraw_audit()
         pipeline.publish_claims("audit", campaign, audited, {}, files)
-        if not audited:  # an earlier audit's tables and figure must not stand beside these verdicts
-            for stale in (*pipeline.folder.path.glob("audit/*.csv"), *pipeline.folder.path.glob("figures/audit.*")):
-                stale.unlink()
     return audit

@@ -84,8 +84,8 @@ class Auditor:
         _, x, labels = next(self._images(shown))
         path = examiner.path(x[:PATHS], labels[:PATHS])
 
-        read_as = contender.about.get("read_as", {})
-        traits = read_as.get("outputs") == "probabilities", contender.random, read_as.get("depends_on_batch", False)
+        model = examiner.model
+        traits = model.gives_probabilities, model.random, model.depends_on_batch and not model.random
         evidence = Evidence(attacked, symptoms, planted, path, *traits)
         cost = (
             spent.forwards + sum(found.forwards for found in aside),

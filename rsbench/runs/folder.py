@@ -43,6 +43,8 @@ class RunFolder:
         self._check_writable()
         self.store = Store(self.path / "store")
         self._manifest = self._read("manifest.json")
+        self.forgetful = False
+        """Whether this command's settings are left out of what the folder remembers."""
 
         memory = {} if forget else self._read("settings.json")
         remembered, filed = dict(memory.get("settings", {})), set(memory.get("from_file", []))
@@ -75,7 +77,15 @@ class RunFolder:
             shown = ", ".join(f"{name}={_shown(value)}" for name, value in self.recalled.items())
             log.info("Remembered by %s (--forget drops them): %s", self.path, shown)
         memory = {"format": FOLDER_FORMAT, "settings": self._explicit, "from_file": sorted(self._from_file)}
-        write_atomically({self.path / "settings.json": json_bytes(memory)})
+        if not self.forgetful:
+            write_atomically({self.path / "settings.json": json_bytes(memory)})
+
+    def withdraw_audit(self) -> None:
+        """Remove an audit's files that no longer hold. Its attacks stay in the store."""
+        self._manifest.get("stages", {}).pop("audit", None)
+        for pattern in ("verdicts.csv", "checks.csv", "audit/*.csv", "figures/audit.*"):
+            for path in self.path.glob(pattern):
+                path.unlink()
 
     def publish(self, stage: str, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
         """Write a stage's files together with its record in the manifest, which says what made them."""

@@ -16,6 +16,7 @@ from rsbench.runs.audit_stage import attack_and_audit, audit_folder
 from rsbench.runs.evaluate import audit_module
 from rsbench.runs.folder import RunFolder, read_manifest
 from rsbench.runs.pipeline import Pipeline
+from rsbench.runs.settings import checked_settings
 from rsbench.runs.store import Store
 from rsbench.runs.workshop import restore
 
@@ -57,8 +58,11 @@ def audit(model: Any = None, x: Any = None, y: Any = None, eps: Any = None, **se
 
 
 def audit_pipeline(eps: Any = None, limit: Any = None, **settings: Any) -> Pipeline:
-    """The audit's ε and limit are remembered apart, so that they leave the run's own as they are."""
-    return open_pipeline(**{"audit_eps": eps, "audit_limit": limit} | settings)
+    """An audit leaves the settings of a run that has attacked as they are, and never sets its grid or limit."""
+    checked_settings({"eps": eps, "limit": limit} if eps is not None else {"limit": limit})
+    pipeline = open_pipeline(**{"audit_eps": eps, "audit_limit": limit} | settings)
+    pipeline.folder.forgetful = pipeline.folder.stage("attack") is not None
+    return pipeline
 
 
 def load_model(out: str | Path, name: str, seed: int = 0, device: str = "cpu") -> Classifier:

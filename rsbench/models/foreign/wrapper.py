@@ -18,7 +18,6 @@ class Wrapped(Classifier):
     """Raw outputs are the module's own, [B, N], in at least float32. `examine` fills in how to read them."""
 
     foreign = True
-    gives_probabilities = False
 
     def __init__(self, module: nn.Module, standardise: nn.Module, output_key: str | None) -> None:
         super().__init__()
