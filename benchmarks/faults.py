@@ -59,7 +59,7 @@ def winners(share):
 
 def squashed(z, x):
     """Centred between the two best classes, so that the decision stays and every output is 0 or 1."""
-    return torch.sigmoid(200 * (z - z.topk(2).values.mean(1, keepdim=True)))
+    return torch.sigmoid(2000 * (z - z.topk(2).values.mean(1, keepdim=True)))
 
 
 def ripples(z, x):
