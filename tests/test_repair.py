@@ -121,6 +121,18 @@ def test_a_repair_gives_a_gradient_and_changes_no_output(step, net, digits):
     assert torch.autograd.grad(raw[:, 0].sum(), x)[0].flatten(1).any(1).all()
 
 
+def test_a_compiled_model_is_repaired_without_compiling_the_repair(net, digits):
+    graphs, x = [], digits[0].clone().requires_grad_()
+    compiled = torch.compile(Around(net, torch.round), backend=lambda graph, inputs: graphs.append(graph) or graph)
+    model = examine(compiled, Reading(), digits[0][:4], 10).model
+    before = len(graphs)
+    raw = Repair(passages=("steps",)).applied_to(model)(x)
+    assert torch.autograd.grad(raw[:, 0].sum(), x)[0].any()
+    assert len(graphs) == before > 0
+    model(x)
+    assert len(graphs) > before
+
+
 def test_a_repair_only_proposes(net, digits):
     """Inside, the network is fooled as easily as ever, but the module answers from a table."""
     x, y = digits

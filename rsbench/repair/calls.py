@@ -1,8 +1,9 @@
 """What the watchers of a forward pass share: the names of torch's calls, and a way to lend a gradient."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,17 @@ _LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "matmul", "mm", "addmm", "ein
 
 class Watcher(TorchFunctionMode):
     """Sees every torch call made inside ``with``. Of nested watchers the innermost sees a call first."""
+
+    def __enter__(self) -> Self:
+        # torch.compile would compile the watcher too, anew for each call that it sees.
+        self._eager = ExitStack()
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import would take seconds
+            self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._eager.close()
 
     def __torch_function__(self, func: Call, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")

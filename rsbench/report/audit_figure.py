@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 
 from rsbench.masking.evidence import Evidence
 from rsbench.report.audit import Finding
@@ -58,8 +59,8 @@ def _gradient_norms(axis: Any, evidence: Evidence) -> None:
     logs = np.log10(symptoms.gradient_norm[alive])
     edges = np.histogram_bin_edges(logs, 20)
     axis.hist(logs, edges, weights=np.full(len(logs), weight), color="C0")
-    width, ticks = edges[1] - edges[0], axis.xaxis.get_major_locator().tick_values(edges[0], edges[-1])
-    ticks = [tick for tick in ticks[::2] if edges[0] <= tick <= edges[-1] and len(logs)]
+    width, ticks = edges[1] - edges[0], MaxNLocator(5, steps=[1, 2, 5]).tick_values(edges[0], edges[-1])
+    ticks = [tick for tick in ticks if edges[0] <= tick <= edges[-1] and len(logs)]
     axis.bar(edges[0] - 4 * width, weight * symptoms.dead.sum(), 2 * width, color=_DEAD)
     axis.set_xticks([edges[0] - 4 * width, *ticks], ["none", *(f"{tick:g}" for tick in ticks)])
     if plateau := 100 * attacked.unbounded[attacked.attack].mean():
