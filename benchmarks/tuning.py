@@ -10,8 +10,8 @@ from harness import Case
 from rsbench.attacks.tuning import tuned
 from rsbench.models.foreign.examine import Reading, examine
 
-CASES = (Case("cifar10_plain", "linf", "1/255", 500), Case("mnist_adversarial", "linf", "0.3", 200))
-BATCH, ROUNDS = 128, 20
+CASES = (Case("cifar10_plain", "linf", "1/255", 100), Case("mnist_adversarial", "linf", "0.3", 100))
+BATCH, ROUNDS = 100, 10
 
 
 def with_forward(model, forward):
@@ -51,7 +51,7 @@ if __name__ == "__main__":
         times = torch.tensor([[gradient_seconds(model, x) for model in models.values()] for _ in range(ROUNDS)])
         typical = times.median(0).values
         for (name, model), speed_up in zip(models.items(), (typical[0] / typical).tolist(), strict=True):
-            outcome = harness.cascade(module, x, y, case, 0, proposer=model)
+            outcome = harness.cascade(module, x, y, case, 0, proposer=model, repair=False)
             rows.append(
                 case._asdict()
                 | {"variant": name, "gradient_speed_up": round(speed_up, 2)}
