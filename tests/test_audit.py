@@ -41,6 +41,13 @@ def test_an_honest_network_is_not_masked_even_under_a_feeble_attack(after, net, 
     assert statuses(found)[6] == "fail"
 
 
+@pytest.mark.parametrize(("name", "steps", "doubted"), [("softmax for logits", 1, True), ("cold softmax", 10, False)])
+def test_a_cause_whose_repair_gains_nothing_is_named_with_a_doubt(name, steps, doubted, net, digits):
+    row = audit(FAULTS[name].plant(net), digits, steps=steps).verdicts.iloc[0]
+    assert row["verdict"] == "masked"
+    assert ("weak attack instead" in row["explanation"]) == doubted
+
+
 def test_a_confident_ensemble_of_log_probabilities_is_not_masked(net, digits):
     first, second = copy.deepcopy(net), copy.deepcopy(net)
     first[-1].weight.data *= 3

@@ -48,7 +48,10 @@ def _judged(evidence: Evidence) -> tuple[Word, str, str, str]:
     if too_high and missed >= _SIGNIFICANT:
         if causes := causes_of(evidence):
             why = " ".join(f"{cause.name.capitalize()}: {cause.evidence}." for cause in causes)
-            why += f" The same PGD on the repaired model gives {attacked.survivors(CONTROL.name).mean():.1%}."
+            repaired = attacked.survivors(CONTROL.name).mean()
+            why += f" The same PGD on the repaired model gives {repaired:.1%}."
+            if attacked.reported.mean() - repaired <= TOO_HIGH:
+                why += " That is not clearly lower, so the gap may be due to a weak attack instead."
             remedy = f"Report the corrected figure. In your own attacks, {causes[0].remedy}."
             return "masked", "; ".join(cause.name for cause in causes), why, remedy
         why = f"Stronger attacks broke {missed} images that {attacked.attack} missed, and no masking shows on them."

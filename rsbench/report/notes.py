@@ -124,6 +124,6 @@ def _other_settings(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterat
 
     if count := sum(map(unexplained, seeds)):
         yield (
-            f"the worst case includes {count} breaks that the audit, or earlier attacks in this folder, found with "
-            "other settings."
+            f"the worst case includes breaks ({count} in all) that the audit, or earlier attacks in this folder, "
+            "found with other settings."
         )
