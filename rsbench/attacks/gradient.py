@@ -55,8 +55,11 @@ def _last_iterate(arena: Arena, level: int, first_gradient: Tensor, size: float)
 
 def pgd(arena: Arena) -> None:
     """Cross-entropy from a random start, in steps of 2.5ε/steps (Madry et al. 2018)."""
-    steps = arena.knobs.steps
-    sweep(arena, objectives.cross_entropy(arena.labels), [2.5 / steps] * steps)
+    sweep(arena, objectives.cross_entropy(arena.labels), pgd_sizes(arena.knobs.steps))
+
+
+def pgd_sizes(steps: int) -> list[float]:
+    return [2.5 / steps] * steps
 
 
 def margin(arena: Arena) -> None:

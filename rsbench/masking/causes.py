@@ -21,14 +21,13 @@ class Cause(NamedTuple):
 def causes_of(evidence: Evidence) -> list[Cause]:
     """The mechanisms seen on single images come first, the commonest leading."""
     attacked, symptoms = evidence.attacked, evidence.symptoms
-    missed, attack = attacked.missed, attacked.attack
+    missed, attack, plateau = attacked.missed, attacked.attack, attacked.plateau
 
     # Any confident network rounds its probabilities to 1. That is to blame only if an exact loss closes the gap.
     cured = symptoms.rounded & ~symptoms.stepped & ~attacked.survivors(CONTROL.name)
     saturated = symptoms.saturated
     if saturated[missed].mean() < _SHOWS and cured[missed].mean() >= _ACCOUNTS:
         saturated = saturated | (symptoms.rounded & ~symptoms.stepped)
-    plateau = attacked.unbounded[attack].mean()
 
     def seen(name: str, where: np.ndarray, what: str, remedy: str, more: str = "") -> tuple[float, Cause]:
         share = where[missed].mean()

@@ -37,7 +37,7 @@ def _at_least(value: float, threshold: float, detail: str) -> Check:
 
 def _gradients(evidence: Evidence) -> Check:
     share, attacked = evidence.symptoms.dead.mean(), evidence.attacked
-    plateau = attacked.unbounded[attacked.attack].mean()
+    plateau = attacked.plateau
     detail = f"the gradient is zero, NaN or unavailable for {share:.1%} of the images"
     return _at_most(share, _FEW, f"{detail}, and {attacked.attack} levels off at {plateau:.1%}" if plateau else detail)
 

@@ -71,6 +71,11 @@ class Attacked:
         return self.survivors(self.attack)
 
     @cached_property
+    def plateau(self) -> float:
+        """The accuracy at which that attack levels off as ε grows."""
+        return float(self.unbounded[self.attack].mean())
+
+    @cached_property
     def missed(self) -> np.ndarray:
         return self.reported & ~self.standing
 

@@ -63,7 +63,7 @@ def _gradient_norms(axis: Any, evidence: Evidence) -> None:
     ticks = [tick for tick in ticks if edges[0] <= tick <= edges[-1] and len(logs)]
     axis.bar(edges[0] - 4 * width, weight * symptoms.dead.sum(), 2 * width, color=_DEAD)
     axis.set_xticks([edges[0] - 4 * width, *ticks], ["none", *(f"{tick:g}" for tick in ticks)])
-    if plateau := 100 * attacked.unbounded[attacked.attack].mean():
+    if plateau := 100 * attacked.plateau:
         axis.axhline(plateau, color=_REPORTED, linestyle="--", linewidth=1, label=f"plateau: {plateau:.1f}%")
         axis.legend(fontsize=8, loc="center right")
     axis.set(xlabel="log₁₀ of the norm of the loss's gradient", ylabel="images (%)")

@@ -99,9 +99,9 @@ class Campaign:
         total = sum(self._weight(*unit) for plan in plans for unit in plan)
         with progress_bar("Attacking", total) as bar:
             for contender, plan in zip(contenders, plans, strict=True):
-                if plan and not quiet:
-                    log.info("Attacking %s (seed %d).", contender.name, contender.seed)
                 if plan:
+                    if not quiet:
+                        log.info("Attacking %s (seed %d).", contender.name, contender.seed)
                     self._carry_out(contender, plan, bar)
         for contender, record, chosen in zip(contenders, records, shown, strict=True):
             self._read(contender, chosen, record)

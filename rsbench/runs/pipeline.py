@@ -182,8 +182,19 @@ class Pipeline:
         results = tabulate(campaign.dataset.name, self.settings.norm, self.grid, records, notes)
         if publish:
             files = results.files() | figures.accuracy_curves(results)
+            self._withdraw_outdated_audit(campaign, entrants)
             self.publish_claims("attack", campaign, entrants, {"notes": notes}, files)
         return results
+
+    def _withdraw_outdated_audit(self, campaign: Campaign, entrants: Sequence[Contender]) -> None:
+        audited = self.folder.stage("audit")
+        keys = {(entrant.name, entrant.seed): entrant.key for entrant in entrants}
+        if audited and (
+            audited["data"]["name"] != campaign.dataset.name
+            or any(keys.get((old["name"], old["seed"]), old["key"]) != old["key"] for old in audited["models"])
+        ):
+            log.info("The earlier audit was of other weights or data, so its verdicts are removed.")
+            self.folder.withdraw_audit()
 
     def publish_claims(
         self,
@@ -200,18 +211,6 @@ class Pipeline:
         shards = [{"images": s.split.fingerprint, "index": s.split.index.tolist()} for s in campaign.shards]
         record = {"eps": [str(eps) for eps in campaign.settings.grid], "models": models, "test": campaign.fingerprint}
         self.folder.store.put("shards", campaign.fingerprint, {"shards": shards}, {})
-        audited = self.folder.stage("audit")
-        keys = {(entrant.name, entrant.seed): entrant.key for entrant in entrants}
-        if (
-            stage != "audit"
-            and audited
-            and (
-                audited["data"]["name"] != campaign.dataset.name
-                or any(keys.get((old["name"], old["seed"]), old["key"]) != old["key"] for old in audited["models"])
-            )
-        ):
-            log.info("The earlier audit was of other weights or data, so its verdicts are removed.")
-            self.folder.withdraw_audit()
         self._publish(stage, record | more, files)
 
     def _publish(self, stage: str, record: dict[str, Any], files: dict[str, bytes]) -> None:
