@@ -1,0 +1,47 @@
+"""A run folder of format 1, as the release ef4a976 wrote it.
+
+The archive holds a user's model, the settings file, and what ``rsbench run --config run.toml --out run`` made of
+them, less its figures and report. Never make it again with later code.
+"""
+
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import rsbench
+
+
+@pytest.fixture
+def run():
+    with tarfile.open(Path(__file__).with_name("format1.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    return Path("run")
+
+
+def stored(run):
+    return {file: file.read_bytes() for file in run.glob("store/**/*") if file.suffix in (".json", ".safetensors")}
+
+
+def test_it_opens_and_verifies(run, digits):
+    verification = rsbench.verify(run, "net.py:exact", "net.pt", "cpu")
+    assert verification.ok and len(verification.claims) == 358
+    assert len(rsbench.load_focal_sets(run / "focal_sets.json")) == 14
+    clean = pd.read_csv(run / "samples.csv").query("attack == 'worst-case'").sort_values("index")
+    for name in ("cnn", "rsnn", "bnn", "temperature"):
+        answers = rsbench.load_model(run, name).predict(digits[0][:6], draws=2).classes
+        assert sorted(answers.tolist()) == sorted(clean[clean["model"] == name]["prediction"])
+
+
+def test_a_repeated_command_recomputes_nothing_and_gives_the_same_tables(run):
+    before = stored(run)
+    names = ("accuracy", "samples", "comparison", "cost", "flags", "ood", "audit/accuracy", "uncertainty/cost")
+    tables = {name: pd.read_csv(run / f"{name}.csv") for name in names}
+    rsbench.run(config="run.toml", out=run)
+    after = stored(run)
+    assert {file: after.get(file) for file in before} == before
+    assert {file.parent.name for file in after.keys() - before.keys()} <= {"shards"}  # lists of samples, no work
+    for name, table in tables.items():
+        pd.testing.assert_frame_equal(pd.read_csv(run / f"{name}.csv")[table.columns], table, obj=name)
+    assert rsbench.verify(run).ok
