@@ -1,11 +1,11 @@
-"""The cascade without each stage in turn, and at each effort, on images that no other benchmark uses."""
+"""adaptive without each phase in turn, and at each effort, on images that no other benchmark uses."""
 
 from dataclasses import replace
 
 import harness
 from harness import Case
 
-from rsbench.attacks.schedule import SCHEDULES
+from rsbench.attacks.adaptive.schedule import SCHEDULES
 
 CASES = (
     Case("mnist_wk17a", "linf", "0.13", 300),
@@ -16,13 +16,13 @@ CASES = (
 )
 FIRST_IMAGE = 2000
 SEEDS = (0, 1)
-STAGES = ("scout", "probe", "targeted", "shrink", "restart", "square", "polish")
+PHASES = ("scout", "probe", "targeted", "shrink", "restart", "square", "polish")
 
 
 def schedules():
     standard = SCHEDULES["standard"]
-    without = {f"without {stage}": replace(standard, **{stage: 0}) for stage in STAGES}
-    return {"untargeted alone": replace(standard, **dict.fromkeys(STAGES, 0)), **without, **SCHEDULES}
+    without = {f"without {phase}": replace(standard, **{phase: 0}) for phase in PHASES}
+    return {"untargeted alone": replace(standard, **dict.fromkeys(PHASES, 0)), **without, **SCHEDULES}
 
 
 if __name__ == "__main__":
@@ -32,7 +32,7 @@ if __name__ == "__main__":
         for name, schedule in schedules().items():
             for seed in SEEDS[: 1 if name == "thorough" else None]:
                 outcome = harness.cascade(module, x, y, case, seed, schedule, repair=False)
-                found = {"survivors": int((~outcome.broken).sum()), "passes": outcome.forwards + outcome.backwards}
+                found = {"survivors": int((~outcome.broken).sum()), "passes": outcome.judge.counter.passes}
                 rows.append(case._asdict() | {"schedule": name, "seed": seed} | found)
                 print(*rows[-1].values(), flush=True)
     harness.report(flags, "ablation", rows)

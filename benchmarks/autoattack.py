@@ -79,9 +79,9 @@ def measure(flags, case):
         for (attack, seed), (standing, passes, seconds) in runs.items()
     ]
     outcome = harness.cascade(module, x, y, case, SEEDS[0])
-    spent = [0, *sorted(outcome.found_at[outcome.broken[:, 0]].tolist())]
+    spent = [0, *sorted(outcome.judge.found_at[outcome.broken[:, 0]].tolist())]
     curve = [(len(x) + passes, len(outcome.broken) - count) for count, passes in enumerate(spent)]
-    curve.append((len(x) + outcome.forwards + outcome.backwards, curve[-1][1]))
+    curve.append((len(x) + outcome.judge.counter.passes, curve[-1][1]))
     return {"rows": rows, "curves": {"AutoAttack": peer_curve, "adaptive": curve}}
 
 

@@ -14,17 +14,19 @@ import pandas as pd
 import torch
 from torch import nn
 
-from rsbench.attacks.arena import Knobs
-from rsbench.attacks.cascade import adaptive
-from rsbench.attacks.contest import Attack, Defender, contest
+from rsbench.attacks.adaptive.cascade import adaptive
+from rsbench.attacks.attack import Attack, run_attack
+from rsbench.attacks.context import AttackConfig
+from rsbench.attacks.deployed import DeployedModel
+from rsbench.attacks.threats import NORMS
+from rsbench.attacks.threats.base import ThreatGrid
 from rsbench.core.compute import Batcher, default_batch_size
 from rsbench.core.seeds import make_generator
-from rsbench.core.threat import Threat
 from rsbench.data.dataset import as_pixels
 from rsbench.data.load import load_dataset
-from rsbench.models.foreign.examine import examine
-from rsbench.models.foreign.factory import build
-from rsbench.models.foreign.reading import Reading
+from rsbench.models.external.examine import examine
+from rsbench.models.external.factory import build
+from rsbench.models.external.spec import ModelSpec
 
 _PACKAGES = ("rsbench", "torch", "torchattacks", "adversarial-robustness-toolbox", "pyautoattack", "umap-learn")
 
@@ -88,7 +90,7 @@ class Counted(nn.Module):
 
 def survivors(module, x, y, points, norm, eps):
     """[n] bool, for a peer's points. One outside the ball breaks nothing; peers get a little room for rounding."""
-    inside = Threat(norm, Fraction(eps) * Fraction(10_001, 10_000)).contains(points, x)
+    inside = ThreatGrid(NORMS[norm], (Fraction(eps) * Fraction(10_001, 10_000),)).contains(points, x)
     with torch.no_grad():
         return (module(x).argmax(1) == y) & ~(inside & (module(points).argmax(1) != y))
 
@@ -96,17 +98,20 @@ def survivors(module, x, y, points, norm, eps):
 def cascade(module, x, y, case, seed, schedule=None, proposer=None, repair=True):
     """What ``evaluate`` runs for one shard, with the inner details that it does not report.
 
-    ``proposer`` takes the place of the tuned copy that the attack queries.
+    ``proposer`` takes the place of the fused copy that the attack queries.
     """
-    model = examine(module, Reading(), x[:4], int(y.max()) + 1).model
-    model.foreign = repair
+    model = examine(module, ModelSpec(), x[:4], int(y.max()) + 1).model
+    model.is_external = repair
     right = model.predict(x).classes == y
-    attack = Attack("adaptive", lambda arena: adaptive(arena, schedule), None)
-    generator, grid = make_generator(seed, attack.name, case.norm, 0), [Threat(case.norm, Fraction(case.eps))]
-    defender, batcher = Defender(model, x[:4]), Batcher(default_batch_size(x.device))
+    attack = Attack("adaptive", lambda context: adaptive(context, schedule))
+    generator, grid = (
+        make_generator(seed, attack.name, case.norm, 0),
+        ThreatGrid(NORMS[case.norm], (Fraction(case.eps),)),
+    )
+    deployed = DeployedModel(model, 16, Batcher(default_batch_size(x.device)), x[:4])
     if proposer:
-        defender.proposer = proposer
-    return contest(attack, defender, x[right], y[right], grid, Knobs(), generator, batcher)
+        deployed.proposer = proposer
+    return run_attack(attack, deployed, x[right], y[right], grid, AttackConfig(), generator)
 
 
 def report(flags, name, rows):

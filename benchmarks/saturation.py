@@ -9,11 +9,11 @@ import pandas as pd
 import torch
 
 import rsbench
+from rsbench.config.request import Request
 from rsbench.data.dataset import as_pixels
 from rsbench.models.competitor import Role
 from rsbench.report.figures import canvas, rendered
-from rsbench.runs.folder import RunFolder
-from rsbench.runs.pipeline import Pipeline
+from rsbench.stages.context import Context
 
 ATTACKS = ("pgd-published", "pgd-own", "adaptive")
 STYLES = {
@@ -54,18 +54,17 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     name = flags.config.stem
     given = {"data": flags.cifar10, "data_root": str(flags.data_root)}
-    pipeline = Pipeline(RunFolder(given, flags.cache / name, flags.config, forget=True))
-    pipeline.budget()
-    settings, shop = pipeline.settings, pipeline.workshop
-    test, model = shop.dataset.test[: settings.limit], shop.untrained(Role("rsnn", "rsnn"), 0)
-    x, y = as_pixels(test.images(), shop.device), test.labels.to(shop.device)
+    context = Context("train", Request(given, flags.cache / name, flags.config, forget=True))
+    settings, cache = context.settings, context.checkpoints
+    test, model = cache.dataset.test[: settings.limit], cache.untrained(Role("rsnn", "rsnn"), 0)
+    x, y = as_pixels(test.images(), cache.device), test.labels.to(cache.device)
     looks = {math.ceil(settings.epochs * (look / LOOKS) ** 2) for look in range(1, LOOKS + 1)}
     rows = []
-    for epoch, _ in enumerate(shop.trainer(model, shop.train, 0).epochs("Training rsnn"), start=1):
+    for epoch, _ in enumerate(cache.trainer(model, cache.train, 0).epochs("Training rsnn"), start=1):
         if epoch in looks:
             frozen = copy.deepcopy(model).requires_grad_(False)
             rows.append({"epoch": epoch, "n": len(y), **measure(frozen, x, y, settings.eps)})
             print(rows[-1], flush=True)
     harness.report(flags, name, rows)
-    title = f"RS-NN ({settings.backbone}) on {len(shop.train):,} CIFAR-10 images, L∞ ε = {settings.eps}"
+    title = f"RS-NN ({settings.backbone}) on {len(cache.train):,} CIFAR-10 images, L∞ ε = {settings.eps}"
     (flags.out / f"{name}.png").write_bytes(figure(pd.DataFrame(rows), title))

@@ -7,9 +7,9 @@ import harness
 import torch
 from harness import Case
 
-from rsbench.attacks.tuning import tuned
-from rsbench.models.foreign.examine import examine
-from rsbench.models.foreign.reading import Reading
+from rsbench.attacks.fuse import fused
+from rsbench.models.external.examine import examine
+from rsbench.models.external.spec import ModelSpec
 
 CASES = (Case("cifar10_plain", "linf", "1/255", 100), Case("mnist_adversarial", "linf", "0.3", 100))
 BATCH, ROUNDS = 100, 10
@@ -22,7 +22,7 @@ def with_forward(model, forward):
 
 
 def variants(model, x):
-    plain, ours = copy.deepcopy(model).requires_grad_(False), tuned(model, x[:4])
+    plain, ours = copy.deepcopy(model).requires_grad_(False), fused(model, x[:4])
 
     def rounded(*inputs):
         with torch.autocast("cpu", torch.bfloat16, enabled=torch.is_grad_enabled()):
@@ -48,7 +48,7 @@ if __name__ == "__main__":
     flags, rows = harness.parser(__doc__).parse_args(), []
     for case in CASES:
         module, x, y = harness.load(flags, case.network, case.n)
-        models = variants(examine(module, Reading(), x[:4], 10).model, x)
+        models = variants(examine(module, ModelSpec(), x[:4], 10).model, x)
         times = torch.tensor([[gradient_seconds(model, x) for model in models.values()] for _ in range(ROUNDS)])
         typical = times.median(0).values
         for (name, model), speed_up in zip(models.items(), (typical[0] / typical).tolist(), strict=True):

@@ -13,8 +13,8 @@ from pyautoattack import AutoAttack
 import rsbench
 from rsbench.attacks.libraries.art import import_art
 from rsbench.core.seeds import seeded
-from rsbench.models.foreign.examine import examine
-from rsbench.models.foreign.reading import Reading
+from rsbench.models.external.examine import examine
+from rsbench.models.external.spec import ModelSpec
 
 CASE = harness.Case("cifar10_cnn_a_adv", "linf", "2/255", 200)
 WARNINGS = ("randomized", "probability distribution", "zero gradient", "Square Attack has decreased", "dynamic")
@@ -38,7 +38,7 @@ def by_autoattack(module, x, y):
         return {"detected": False, "says": "crashes", "passes": counted.passes}
     finally:
         peer.logger.removeHandler(heard)
-    model = examine(module, Reading(), x[:4], 10).model
+    model = examine(module, ModelSpec(), x[:4], 10).model
     standing = harness.survivors(lambda z: model.predict(z).log_probs, x, y, points, CASE.norm, CASE.eps)
     said = [warning for warning in WARNINGS if any(warning in record.getMessage() for record in heard.buffer)]
     found = {"detected": bool(said), "says": "; ".join(said)}

@@ -96,8 +96,4 @@ def _no_figures(request, monkeypatch):
     """Drawing takes longer than the work of a small run, so only tests that are marked ``draws`` do it."""
     if request.node.get_closest_marker("draws"):
         return
-    monkeypatch.setattr("rsbench.report.figures.accuracy_curves", lambda *_: {})
-    monkeypatch.setattr("rsbench.runs.stages.write_report", lambda *_, **__: None)
-    monkeypatch.setattr("rsbench.runs.audit_stage.audit_figure", lambda *_: {})
-    monkeypatch.setattr("rsbench.runs.study.ablation_figure", lambda *_: {})
-    monkeypatch.setattr("rsbench.runs.doubt_stage.uncertainty_figures", lambda *_: {})
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)

@@ -1,1 +1,1 @@
-"""Attacks propose and one judge decides. Tensors in, tensors out: this package knows only `rsbench.core`."""
+"""Attacks propose points, and one judge decides. This package knows only `rsbench.core`."""

@@ -7,6 +7,9 @@ from fractions import Fraction
 import numpy as np
 
 WORST_CASE = "worst-case"
+BY_UNCERTAINTY = "uncertainty"
+"""Is credited with the wrong answers that the attacks on uncertainty find."""
+RESERVED = (WORST_CASE, BY_UNCERTAINTY, "clean", "checks")
 
 
 class Ledger:
@@ -61,3 +64,8 @@ class Record:
     paths: Sequence[str] | None = None
     weights: str = ""
     """The same for two seeds only if they attack one checkpoint."""
+
+    @property
+    def wrong(self) -> np.ndarray:
+        """When clean."""
+        return self.predictions != self.labels

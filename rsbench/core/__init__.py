@@ -1,1 +1,1 @@
-"""The types that every stage shares. No I/O happens here."""
+"""What every layer shares."""

@@ -39,7 +39,7 @@ def decide(log_probs: Tensor) -> Tensor:
     return torch.where(alone, classes, -1)
 
 
-def lead(scores: Tensor, labels: Tensor) -> Tensor:
+def rival_margin(scores: Tensor, labels: Tensor) -> Tensor:
     """[B]: the best rival's score less the true class's. From 0 up the answer is wrong; NaN stays NaN."""
     truth = labels[:, None]
     return scores.scatter(1, truth, -torch.inf).amax(1) - scores.gather(1, truth)[:, 0]
@@ -85,7 +85,7 @@ class Classifier(nn.Module):
     """Whether the outputs depend on the draws."""
     depends_on_batch = False
     """Whether a sample's outputs depend on its neighbours or its place; the judge then sees it alone."""
-    foreign = False
+    is_external = False
     """Whether it is a user's module, whose class scores are only its outputs, and which may need repair."""
     differentiable = True
     """Whether its outputs carry an input gradient at all."""

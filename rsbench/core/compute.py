@@ -4,10 +4,11 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rsbench.core.errors import InputError
 
@@ -22,6 +23,10 @@ def resolve_device(name: str) -> torch.device:
     if not available[name]:
         raise InputError(f"PyTorch finds no {name} device on this machine. Use --device cpu or --device auto.")
     return torch.device(name)
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), torch.device("cpu"))
 
 
 def default_batch_size(device: torch.device) -> int:

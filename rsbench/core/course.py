@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rsbench.core.threat import Domain
+from rsbench.core.domain import Domain
 
 _NOTES = "notes/"
 

@@ -11,18 +11,17 @@ _NUMBER = re.compile(r"[+-]?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][+-]?\d{1,2})?"
 _FORMS = "Write a value (8/255 or 0.03), a list (0,0.01,0.03), A:B or A:B:STEP."
 
 
-def parse_grid(text: str, norm: str = "linf") -> tuple[Fraction, ...]:
+def parse_grid(text: str) -> tuple[Fraction, ...]:
     """The distinct values that ``text`` names, ascending. Lists may hold ranges."""
     points = {point for part in text.split(",") for point in _expand(part)}
     if len(points) > MAX_POINTS:
         raise InputError(f"The ε grid has {len(points)} points; the limit is {MAX_POINTS}.")
-    largest = max(points)
-    if norm == "linf" and largest > 1:
-        raise InputError(
-            f"ε = {float(largest):g} is more than the whole pixel range: ε is measured on pixels in [0, 1]. "
-            f"For {float(largest):g} grey levels write {float(largest):g}/255 (a usual value is 8/255)."
-        )
     return tuple(sorted(points))
+
+
+def seven_points(start: Fraction, stop: Fraction) -> list[Fraction]:
+    """Spaced as the RS-NN paper's grid is."""
+    return [start + (stop - start) * share for share in _RANGE_SHAPE]
 
 
 def _expand(part: str) -> list[Fraction]:
@@ -35,7 +34,7 @@ def _expand(part: str) -> list[Fraction]:
     if stop < start:
         raise InputError(f"The ε range {part!r} is reversed. Put the smaller value first, as in 0:8/255.")
     if len(values) == 2:
-        return [start + (stop - start) * share for share in _RANGE_SHAPE]
+        return seven_points(start, stop)
     step = values[2]
     if step == 0 or step > stop - start > 0:
         raise InputError(f"The step of {part!r} must be above 0 and fit in the range; the form is A:B:STEP.")

@@ -35,12 +35,13 @@ def progress_bar(description: str, total: int, done: int = 0) -> Any:
 
 
 @contextmanager
-def leg(bar: Any, estimate: int) -> Iterator[Callable[[int], None]]:
+def portion(bar: Any, estimate: int) -> Iterator[Callable[..., None]]:
     """Advances ``bar`` through one piece of work. Past its ``estimate`` the total grows, so the bar never stalls."""
     left = estimate
 
-    def advance(amount: int) -> None:
+    def advance(*amounts: int) -> None:
         nonlocal left
+        amount = sum(amounts)
         bar.total += max(0, amount - left)
         left = max(0, left - amount)
         bar.update(amount)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rsbench.core.domain import TOLERANCE
 from rsbench.core.errors import InputError
-from rsbench.core.threat import TOLERANCE
 from rsbench.data.dataset import MAX_CLASSES
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rsbench.core.choices import Interpolation, Kind
 from rsbench.core.compute import Batcher
 from rsbench.core.digest import digest
+from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
-from rsbench.core.threat import Domain, Kind
-from rsbench.data.pictures import Decoder, Framing, Interpolation, decoder_to
+from rsbench.data.pictures import Decoder, Framing, decoder_to
 
 MAX_SPLIT_BYTES = 16 * 2**30
 HASHED_AT_ONCE = 1024  # images; another number would change every key

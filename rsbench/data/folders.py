@@ -8,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+from rsbench.core.choices import MAX_SIDE
 from rsbench.core.errors import InputError
 from rsbench.data.cache import Pictures
 from rsbench.data.dataset import TEST_SHARE, Dataset, Split, View, make_split
-from rsbench.data.pictures import MAX_SIDE, Decoder, Survey, squashed, survey
+from rsbench.data.pictures import Decoder, Survey, squashed, survey
 
 log = logging.getLogger(__name__)
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")

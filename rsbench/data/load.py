@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from rsbench.core.errors import InputError, unknown
+from rsbench.data.csv_reader import is_sheet, read_sheet, sheet_name
 from rsbench.data.dataset import Dataset, View
 from rsbench.data.folders import load_folder
 from rsbench.data.lists import with_classes, with_samples
 from rsbench.data.named import DOWNLOADS, load_digits, load_download
 from rsbench.data.npz import load_npz
-from rsbench.data.sheets import is_sheet, read_sheet, sheet_name
 from rsbench.data.tables import load_table
 from rsbench.data.text import load_text
 

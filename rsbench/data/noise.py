@@ -1,14 +1,12 @@
 """Label noise."""
 
 from dataclasses import replace
-from typing import Literal
 
 import torch
 
+from rsbench.core.choices import NoiseKind
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Split
-
-NoiseKind = Literal["uniform", "asymmetric"]
 
 
 def with_label_noise(split: Split, n_classes: int, share: float, kind: NoiseKind, seed: int) -> Split:

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from rsbench.core.choices import Interpolation
 from rsbench.core.errors import InputError, summary
 
-Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
-MAX_SIDE = 4096
 _SURVEYED = 2000  # headers; a larger folder is judged by this many, evenly spaced
 _ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError
+from rsbench.data.csv_reader import Sheet, read_sheet, sheet_name
 from rsbench.data.dataset import Columns, Dataset, Split, View
 from rsbench.data.overlap import SAME_DATA, overlap
-from rsbench.data.sheets import Sheet, read_sheet, sheet_name
 
 log = logging.getLogger(__name__)
 MAX_FEATURES = 10_000

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError, summary
+from rsbench.data.csv_reader import Sheet, read_sheet, sheet_name
 from rsbench.data.dataset import Columns, Dataset, Split, View
-from rsbench.data.sheets import Sheet, read_sheet, sheet_name
 
 log = logging.getLogger(__name__)
 PADDING = -1

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rsbench.core.errors import InputError
+from rsbench.data.csv_reader import is_sheet
 from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.data.folders import loose_images
 from rsbench.data.load import data_name, load_dataset
 from rsbench.data.npz import unlabelled_npz
-from rsbench.data.sheets import is_sheet
 
 STAND_IN = "stand-in-letters"
 _LETTERS = sorted(set(string.ascii_uppercase) - set("BDGIJLOQSTZ"))  # those left out pass for digits
@@ -23,7 +23,7 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
-class Outsiders:
+class OODSet:
     name: str
     split: Split
     note: str = ""
@@ -33,38 +33,36 @@ def without_labels(images: Tensor) -> Split:
     return Split(np.arange(len(images)), torch.zeros(len(images), dtype=torch.long), lambda rows: images[rows])
 
 
-def load_outsiders(
-    source: str, root: Path, like: Dataset, cache: Path | None = None, for_training: bool = False
-) -> Outsiders:
+def load_ood(source: str, root: Path, like: Dataset, cache: Path | None = None, for_training: bool = False) -> OODSet:
     """A name, a file or a folder, with or without labels. Of splits, the test split is taken unless it is to train."""
     path, shape = Path(source), like.shape
     if is_sheet(path) != bool(like.encode):
         wanted = "a .csv file with the same columns" if like.encode else "images"
         raise InputError(f"{path.name} is not of the same kind as {like.name}. Give {wanted}.")
     if like.encode:
-        return Outsiders(data_name(source), without_labels(like.encode(path)))
+        return OODSet(data_name(source), without_labels(like.encode(path)))
     if source == STAND_IN:
         note = f"{STAND_IN} are printed capitals, an offline stand-in for real OoD data. Name some with --ood."
-        return Outsiders(STAND_IN, _letters(shape), note)
+        return OODSet(STAND_IN, _letters(shape), note)
     if path.is_absolute() and path.is_dir():
         split, note = loose_images(path, like.file_decoder, cache)
-        return Outsiders(path.name, split, note)
+        return OODSet(path.name, split, note)
     if path.suffix.lower() == ".npz" and path.is_file() and (images := unlabelled_npz(path)) is not None:
         return fitted(path.stem, without_labels(images), shape)
     found = load_dataset(source, root, for_training)
     return fitted(data_name(source), (for_training and found.train) or found.test, shape)
 
 
-def fitted(name: str, split: Split, shape: tuple[int, ...]) -> Outsiders:
+def fitted(name: str, split: Split, shape: tuple[int, ...]) -> OODSet:
     found = tuple(split[:1].images().shape[1:])
     if found == shape:
-        return Outsiders(name, split)
+        return OODSet(name, split)
     if found[0] != shape[0] and found[0] != 1 and (found[0], shape[0]) != (3, 1):
         raise InputError(
             f"{name} has {found[0]} channels and the data {shape[0]}. Save it as grey, or with {shape[0]}."
         )
     converted = Split(split.index, split.labels, lambda rows: _converted(split.read(rows), shape))
-    return Outsiders(name, converted, f"{name} was converted from shape {found} to {shape} (C, H, W).")
+    return OODSet(name, converted, f"{name} was converted from shape {found} to {shape} (C, H, W).")
 
 
 def _converted(images: Tensor, shape: tuple[int, ...]) -> Tensor:

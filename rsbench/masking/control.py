@@ -1,27 +1,28 @@
 """``pgd-repaired``, the audit's control: ``pgd`` with nothing changed but the loss and the gradient."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from rsbench.attacks import objectives
-from rsbench.attacks.arena import Arena
-from rsbench.attacks.contest import Attack
-from rsbench.attacks.gradient import pgd_sizes, sweep
-from rsbench.attacks.target import Look
-from rsbench.attacks.trials import with_repair
-from rsbench.core.classifier import lead
+from rsbench.attacks.context import AttackContext
+from rsbench.attacks.gradient import pgd
+from rsbench.attacks.losses import log_odds
+from rsbench.attacks.oracle import Response
+from rsbench.attacks.registry import ATTACKS
+from rsbench.attacks.repair.select import with_repair
+from rsbench.core.classifier import rival_margin
 
 
-def _pgd_repaired(arena: Arena) -> None:
+def _pgd_repaired(context: AttackContext) -> None:
     """It flags the survivors whose class scores it did turn to a wrong class."""
-    arena = with_repair(arena)
-    turned = torch.zeros_like(arena.labels, dtype=torch.bool)
+    turned = torch.zeros_like(context.labels, dtype=torch.bool)
 
-    def watch(these: Tensor, points: Tensor, look: Look) -> None:
-        turned[these] |= lead(look.scores, arena.labels[these]) > 0
+    def see(rows: Tensor, points: Tensor, response: Response) -> None:
+        turned[rows] |= rival_margin(response.scores, context.labels[rows]) > 0
 
-    sweep(arena, objectives.log_odds(arena.labels), pgd_sizes(arena.knobs.steps), watch)
-    arena.tally.flag("scores_only", arena.rows, turned & (arena.judge.level == len(arena.grid)))
+    pgd(with_repair(context), log_odds, see)
+    context.counter.flag("scores_only", context.rows, turned & (context.judge.level == len(context.grid)))
 
 
-CONTROL = Attack("pgd-repaired", _pgd_repaired, lambda knobs, points: 2 * knobs.steps * points, reads=("steps",))
+CONTROL = replace(ATTACKS["pgd"], name="pgd-repaired", run=_pgd_repaired)

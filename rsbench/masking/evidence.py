@@ -46,7 +46,7 @@ class Path(NamedTuple):
 class Attacked:
     record: Record
     """Over the audit's grid, whose last ε is the audited one."""
-    standing: np.ndarray
+    unbroken: np.ndarray
     """Not broken by any attack."""
     longer: np.ndarray
     """Survives ``pgd`` with twice the steps."""
@@ -77,7 +77,7 @@ class Attacked:
 
     @cached_property
     def missed(self) -> np.ndarray:
-        return self.reported & ~self.standing
+        return self.reported & ~self.unbroken
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsbench.attacks.arena import Knobs
-from rsbench.attacks.catalogue import ATTACKS
-from rsbench.attacks.contest import Defender, contest
-from rsbench.attacks.tally import Tally
-from rsbench.attacks.target import Target
-from rsbench.attacks.trials import best_repair
-from rsbench.core.classifier import Classifier, lead
-from rsbench.core.compute import Batcher, full_precision, is_out_of_memory
+from rsbench.attacks.attack import run_attack
+from rsbench.attacks.context import AttackConfig
+from rsbench.attacks.counter import QueryCounter
+from rsbench.attacks.deployed import DeployedModel
+from rsbench.attacks.oracle import ModelOracle
+from rsbench.attacks.registry import ATTACKS
+from rsbench.attacks.repair.repaired import Repair
+from rsbench.attacks.repair.select import best_repair
+from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.core.classifier import rival_margin
+from rsbench.core.compute import full_precision, is_out_of_memory
 from rsbench.core.errors import summary
-from rsbench.core.threat import Balls, Threat, around
 from rsbench.masking.evidence import Attacked, Path, Planted, Symptoms
 from rsbench.masking.planting import planted_test
 from rsbench.masking.symptoms import symptoms_of
-from rsbench.repair.repaired import Repair
 
 PATHS = 8
 _POINTS = 41
@@ -28,22 +29,19 @@ _POINTS = 41
 
 @dataclass
 class Examiner:
-    """``spent`` counts all the passes. Images come as (rows among the audited, pixels, labels)."""
+    """``grid`` has the audited ε alone. Images come as (rows among the audited, pixels, labels)."""
 
-    model: Classifier
+    deployed: DeployedModel
     attacked: Attacked
-    threat: Threat
-    knobs: Knobs
-    batcher: Batcher
+    grid: ThreatGrid
+    config: AttackConfig
     generator: torch.Generator
-    spent: Tally
+    counter: QueryCounter
     _repair: Repair | None = None
 
-    def _target(self, x: Tensor, labels: Tensor) -> Target:
-        return Target(self.model, labels, self.batcher, self.spent.branch(len(x)), self.generator)
-
-    def _balls(self, x: Tensor) -> Balls:
-        return around(x, [self.threat], x.new_zeros(len(x), dtype=torch.long))
+    def _oracle(self, x: Tensor, labels: Tensor) -> ModelOracle:
+        deployed = self.deployed
+        return ModelOracle(deployed.model, labels, deployed.batcher, self.counter.branch(len(x)), self.generator)
 
     def symptoms(self, shards: Iterable[tuple[np.ndarray, Tensor, Tensor]]) -> Symptoms:
         n = len(self.attacked.right)
@@ -51,8 +49,8 @@ class Examiner:
         found = {name: np.full(n, np.nan) if name in measures else np.zeros(n, bool) for name in Symptoms._fields}
         for rows, x, labels in shards:
             with full_precision(x.device), torch.no_grad():
-                self._repair = self._repair or best_repair(self._target(x, labels), self._balls(x))
-                seen = symptoms_of(self._target(x, labels), self._repair, self._balls(x), self.attacked.attack)
+                self._repair = self._repair or best_repair(self._oracle(x, labels), self.grid.around(x))
+                seen = symptoms_of(self._oracle(x, labels), self._repair, self.grid.around(x), self.attacked.attack)
             for name, values in seen.items():
                 found[name][rows] = values.cpu().numpy()
         return Symptoms(**found)
@@ -60,32 +58,31 @@ class Examiner:
     def planted(self, x: Tensor, labels: Tensor) -> Planted:
         try:
             with full_precision(x.device), torch.no_grad():
-                return planted_test(self._target(x, labels), x, self.threat, self.attacked.attack, self.knobs)
+                return planted_test(self._oracle(x, labels), x, self.grid, self.attacked.attack, self.config)
         except Exception as error:  # a user's code may not stand having its scores replaced
-            if is_out_of_memory(error) or not self.model.foreign:
+            if is_out_of_memory(error) or not self.deployed.model.is_external:
                 raise
             return Planted(why_not=f"the readout could not be replaced ({summary(error)})")
 
     def path(self, x: Tensor, labels: Tensor) -> Path:
         """Breaks these images again, since the store keeps few examples unless it is asked to."""
-        quick = replace(self.knobs, effort="quick")
-        arguments = (x, labels, [self.threat], quick, self.generator, self.batcher)
-        outcome = contest(ATTACKS["adaptive"], Defender(self.model, x[:4]), *arguments)
-        self.spent.count(outcome.forwards, outcome.backwards)
-        broken = outcome.broken[:, 0]
+        quick, deployed = replace(self.config, effort="quick"), replace(self.deployed, probe=x[:4])
+        arguments = x, labels, self.grid, quick, self.generator, None, self.counter.count
+        result = run_attack(ATTACKS["adaptive"], deployed, *arguments)
+        broken = result.broken[:, 0].to(x.device)
         if not broken.any():
             return Path(np.empty((0, _POINTS)), np.empty((0, _POINTS)))
-        x, ends, labels = x[broken], outcome.witnesses[broken].to(x), labels[broken]
-        target = self._target(x, labels).repaired(self._repair or Repair())
-        model, draws, own = target.model, target.fresh_draws(), self.attacked.attack == "pgd-own"
+        x, ends, labels = x[broken], result.judge.witnesses[broken, 0], labels[broken]
+        oracle = self._oracle(x, labels).repaired(self._repair or Repair())
+        model, draws, own = oracle.model, oracle.fresh_draws(), self.attacked.attack == "pgd-own"
 
         def measure(points: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
             raw = model(points, draws)
             loss = model.loss(raw, truth) if own else -model.log_probs(raw).gather(1, truth[:, None])[:, 0]
-            return loss, lead(model.class_scores(raw), truth)
+            return loss, rival_margin(model.class_scores(raw), truth)
 
         with full_precision(x.device), torch.no_grad():
             points = torch.stack([x.lerp(ends, share) for share in np.linspace(0, 1, _POINTS).tolist()], dim=1)
-            curves = self.batcher.map(measure, points.flatten(0, 1), labels.repeat_interleave(_POINTS))
-        self.spent.count(len(x) * _POINTS * max(1, len(draws)))
+            curves = self.deployed.batcher.map(measure, points.flatten(0, 1), labels.repeat_interleave(_POINTS))
+        self.counter.count(len(x) * _POINTS * max(1, len(draws)))
         return Path(*(curve.view(len(x), _POINTS).cpu().numpy() for curve in curves))

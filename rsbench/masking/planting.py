@@ -11,23 +11,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rsbench.attacks.arena import Knobs
-from rsbench.attacks.catalogue import ATTACKS
-from rsbench.attacks.contest import Defender, contest
-from rsbench.attacks.target import Target
+from rsbench.attacks.attack import run_attack
+from rsbench.attacks.context import AttackConfig
+from rsbench.attacks.deployed import DeployedModel
+from rsbench.attacks.oracle import ModelOracle
+from rsbench.attacks.registry import ATTACKS
+from rsbench.attacks.repair.calls import with_gradient_of
+from rsbench.attacks.repair.proposals import propose
+from rsbench.attacks.repair.taps import Tap, Taps
+from rsbench.attacks.threats.base import ThreatGrid
 from rsbench.core.classifier import Classifier
-from rsbench.core.threat import Threat, around
 from rsbench.masking.evidence import Planted
-from rsbench.repair.calls import with_gradient_of
-from rsbench.repair.proposals import propose
-from rsbench.repair.taps import Tap, Taps
 
 IMAGES = 20
 _CORNERS = 256  # random ones: the last is planted, and the readout learns to ignore the others
 _RIDGE = 10  # of the features' mean variance
 
 
-class _Reading(NamedTuple):
+class _Pass(NamedTuple):
     features: Tensor | None
     tables: list[Tensor]
 
@@ -39,18 +40,18 @@ class _Planted(Classifier):
         super().__init__()
         self.model, self.taps, self.n_classes = model, list(taps), model.n_classes
 
-    def read(self, x: Tensor) -> _Reading:
+    def read(self, x: Tensor) -> _Pass:
         features: list[Tensor | None] = []
 
         def note(_: Tap, table: Tensor) -> Tensor:
-            features.append(watcher.features)
+            features.append(taps.features)
             return table
 
-        with Taps(len(x), self.taps, note) as watcher:
+        with Taps(len(x), self.taps, note) as taps:
             raw = self.model(x)
         if not self.taps:
-            return _Reading(watcher.features, [raw])
-        return _Reading(features[0], [watcher.results[tap] for tap in self.taps])
+            return _Pass(taps.features, [raw])
+        return _Pass(features[0], [taps.results[tap] for tap in self.taps])
 
     def plant(self, pair: Tensor, features: Tensor) -> None:
         """``pair`` is the image and the other; ``features`` are those of the image, then the corners."""
@@ -70,12 +71,12 @@ class _Planted(Classifier):
 
         def blend(ends: Tensor) -> Tensor:
             if not shares:
-                assert watcher.features is not None
-                share = watcher.features.float() @ self.direction - self.offset
+                assert taps.features is not None
+                share = taps.features.float() @ self.direction - self.offset
                 shares.append(with_gradient_of(share, share.detach().clamp(0, 1)))
             return ends[0] + shares[0].view(-1, *[1] * (ends.ndim - 1)) * (ends[1] - ends[0])
 
-        with Taps(len(x), self.taps, lambda tap, table: blend(self.ends[self.taps.index(tap)]).to(table)) as watcher:
+        with Taps(len(x), self.taps, lambda tap, table: blend(self.ends[self.taps.index(tap)]).to(table)) as taps:
             raw = self.model(x)
         return raw if self.taps else blend(self.ends[0])
 
@@ -89,16 +90,16 @@ class _Planted(Classifier):
         return self.model.loss(raw, labels)
 
 
-def planted_test(target: Target, x: Tensor, threat: Threat, attack: str, knobs: Knobs) -> Planted:
-    """``x`` are the target's images, which the model gets right."""
-    model, labels, tally = target.model, target.labels, target.tally
+def planted_test(oracle: ModelOracle, x: Tensor, grid: ThreatGrid, attack: str, config: AttackConfig) -> Planted:
+    """``x`` are the oracle's images, which the model gets right."""
+    model, labels, counter = oracle.model, oracle.labels, oracle.counter
     if model.depends_on_batch or model.random:
         return Planted(why_not="the model's features change from pass to pass")
     if len(labels.unique()) < 2:
         return Planted(why_not="it needs right answers in two classes")
-    scores = propose(model, x[:IMAGES], (), target.batcher, tally.count).scores if model.foreign else []
+    scores = propose(model, x[:IMAGES], (), oracle.batcher, counter.count).scores if model.is_external else []
     planted = _Planted(model, scores[0].taps if scores else ())
-    if (model.foreign and not scores) or planted.read(x[:1]).features is None:
+    if (model.is_external and not scores) or planted.read(x[:1]).features is None:
         return Planted(why_not="no dense layer was seen to give the class scores")
 
     def features_of(points: Tensor) -> tuple[Tensor]:
@@ -106,29 +107,24 @@ def planted_test(target: Target, x: Tensor, threat: Threat, attack: str, knobs: 
         assert features is not None
         return (features.float(),)
 
-    ranks = target.look(x[:IMAGES], torch.arange(len(x), device=x.device)[:IMAGES]).scores
-    tried, found = 0, {attack: 0, "noise": 0}
+    ranks = oracle.query(x[:IMAGES], torch.arange(len(x), device=x.device)[:IMAGES]).scores
+    tried, found, deployed = 0, {attack: 0, "noise": 0}, DeployedModel(planted, 1, oracle.batcher)
     for row in range(min(IMAGES, len(x))):
         image, label = x[row : row + 1], labels[row : row + 1]
-        balls = around(image.expand(_CORNERS, -1, -1, -1), [threat], label.new_zeros(_CORNERS))
-        points = torch.cat([image, balls.random_corner(target.generator)])
+        threat = grid.around(image.expand(_CORNERS, *x.shape[1:]))
+        points = torch.cat([image, threat.random_corner(oracle.generator)])
         # Of the nearest class, since a confident model's loss sees no other.
         other = ranks[row][labels].masked_fill(labels == label, -torch.inf).argmax()
-        planted.plant(torch.cat([image, x[other][None]]), target.batcher.map(features_of, points)[0])
+        planted.plant(torch.cat([image, x[other][None]]), oracle.batcher.map(features_of, points)[0])
         at_image, at_corner = planted.predict(points[[0, -1]]).classes.tolist()
-        tally.count(len(points) + 4)
+        counter.count(len(points) + 4)
         if at_image != label or at_corner == label:
             continue
         tried += 1
-        defender = Defender(planted, image)
-        defender.proposer = planted
         for name in found:
-            outcome = contest(ATTACKS[name], defender, image, label, [threat], knobs, target.generator, target.batcher)
-            tally.count(outcome.forwards, outcome.backwards)
-            found[name] += int(outcome.broken.sum())
-    return Planted(
-        tried,
-        found[attack],
-        found["noise"],
-        why_not="" if tried else "no readout could tell one corner of a ball from the others",
-    )
+            result = run_attack(
+                ATTACKS[name], deployed, image, label, grid, config, oracle.generator, None, counter.count
+            )
+            found[name] += int(result.broken.sum())
+    why_not = "" if tried else "no readout could tell one corner of a ball from the others"
+    return Planted(tried, found[attack], found["noise"], why_not)

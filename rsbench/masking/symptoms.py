@@ -6,55 +6,56 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rsbench.attacks import objectives
-from rsbench.attacks.slopes import SMALL_STEP, slope_error
-from rsbench.attacks.target import Look, Objective, Target
-from rsbench.attacks.trials import unless_it_fails
-from rsbench.core.classifier import lead
-from rsbench.core.threat import Balls
-from rsbench.repair.repaired import Repair
+from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.losses import Loss, cross_entropy, own_loss
+from rsbench.attacks.oracle import ModelOracle, Response
+from rsbench.attacks.repair.repaired import Repair
+from rsbench.attacks.repair.roughness import SMALL_STEP, slope_error
+from rsbench.attacks.repair.select import unless_it_fails
+from rsbench.attacks.threats.base import Threat
+from rsbench.core.classifier import rival_margin
 
-_ROUNDS_TO_ONE = -16.6  # log 2^-24: a lead below this leaves a float32 probability of exactly 1
+_ROUNDS_TO_ONE = -16.6  # log 2^-24: a margin below this leaves a float32 probability of exactly 1
 _STILL = 1e-6  # a few float32 roundings of a value near 1
 _AMPLIFIED = 2.0
 _BENT = 0.01
 
 
-def symptoms_of(target: Target, repair: Repair, balls: Balls, attack: str) -> dict[str, Tensor]:
-    """The fields of `Symptoms` for all the target's rows, under ``pgd`` or ``pgd-own``."""
-    labels, draws, own = target.labels, target.fresh_draws(1), attack == "pgd-own"
+def symptoms_of(oracle: ModelOracle, repair: Repair, threat: Threat, attack: str) -> dict[str, Tensor]:
+    """The fields of `Symptoms` for all the oracle's rows, under ``pgd`` or ``pgd-own``."""
+    labels, draws, own = oracle.labels, oracle.fresh_draws(1), attack == "pgd-own"
     rows = torch.arange(len(labels), device=labels.device)
-    x = balls.origin if own else balls.random_point(target.generator)
-    loss, margin = (objectives.own_loss if own else objectives.cross_entropy)(labels), objectives.margin(labels)
+    x = threat.origin if own else threat.random_point(oracle.generator)
+    loss, margin = own_loss if own else cross_entropy, MISCLASSIFICATION.loss
     whole = replace(repair, jitter=0.0)
 
-    def look(applied: Repair, objective: Objective | None, at: Tensor = x) -> Look:
-        return target.repaired(applied).look(at, rows, objective, draws)
+    def query(applied: Repair, followed: Loss | None, at: Tensor = x) -> Response:
+        return oracle.repaired(applied).query(at, rows, followed, draws)
 
-    def moves(seen: Look) -> Tensor:
+    def moves(seen: Response) -> Tensor:
         return seen.gradient.flatten(1).any(1)
 
-    plain = look(Repair(), loss)
-    nan = target.tally.flags["nan_gradient"].clone()
-    repaired = look(whole, margin)
+    plain = query(Repair(), loss)
+    nan = oracle.counter.flags["nan_gradient"].clone()
+    repaired = query(whole, margin)
     dead = nan | ~moves(plain)
     # The scores have no gradient either, or the loss gets one back with no change of scores.
-    blocked = ~moves(look(Repair(scores=repair.scores), margin))
-    if target.model.foreign and dead.any():
+    blocked = ~moves(query(Repair(scores=repair.scores), margin))
+    if oracle.model.is_external and dead.any():
         for opened in (replace(whole, scores=None), Repair(passages=("steps",))):
-            if through := unless_it_fails(partial(look, opened, loss)):
+            if through := unless_it_fails(partial(query, opened, loss)):
                 blocked |= moves(through)
     stepped = dead & (nan | blocked)
 
-    rounded = plain.lead < _ROUNDS_TO_ONE
+    rounded = plain.margin < _ROUNDS_TO_ONE
     flattened = dead
     if repair.scores:
-        further = look(Repair(), None, balls.step(x, repaired.gradient, SMALL_STEP))
+        further = query(Repair(), None, threat.step(x, repaired.gradient, SMALL_STEP))
         pinned = (further.scores - plain.scores).gather(1, labels[:, None])[:, 0].abs() <= _STILL
-        gain = lead(plain.scores, labels) / lead(repaired.scores, labels)
+        gain = rival_margin(plain.scores, labels) / rival_margin(repaired.scores, labels)
         typical = gain.nanmedian()
         # Log-probabilities are pinned at 0 too, but their rivals keep the whole margin.
-        logarithms = not target.model.gives_probabilities and plain.scores.logsumexp(1).abs().median() < _BENT
+        logarithms = not oracle.model.gives_probabilities and plain.scores.logsumexp(1).abs().median() < _BENT
         bent = not logarithms and bool((gain / typical - 1).abs().nanmedian() > _BENT)
         flattened = dead | (pinned & bent) | (rounded & (typical > _AMPLIFIED))
     return {
@@ -63,5 +64,5 @@ def symptoms_of(target: Target, repair: Repair, balls: Balls, attack: str) -> di
         "stepped": stepped,
         "saturated": flattened & ~stepped & moves(repaired),
         "rounded": rounded,
-        "slope_error": slope_error(target, balls, rows),
+        "slope_error": slope_error(oracle, threat, rows),
     }

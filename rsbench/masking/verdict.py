@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from rsbench.attacks.ledger import Record
 from rsbench.masking.causes import causes_of
 from rsbench.masking.checks import CHECKS, Check, skipped
 from rsbench.masking.control import CONTROL
@@ -39,7 +40,7 @@ def verdict_on(evidence: Evidence) -> Verdict:
     attacked = evidence.attacked
     checks = {name: check(evidence) for name, check in CHECKS.items()}
     judged = _judged(evidence, is_rough=checks["7-finite-differences"].status == "fail")
-    return Verdict(*judged, float(attacked.reported.mean()), float(attacked.standing.mean()), checks)
+    return Verdict(*judged, float(attacked.reported.mean()), float(attacked.unbroken.mean()), checks)
 
 
 def _judged(evidence: Evidence, is_rough: bool) -> tuple[Word, str, str, str]:
@@ -60,7 +61,7 @@ def _judged(evidence: Evidence, is_rough: bool) -> tuple[Word, str, str, str]:
     if nans := max(record.nan_outputs, *(found.flags.get("nan_output", 0) for found in record.attacks.values())):
         why = f"The outputs are NaN for {nans} samples, clean or attacked, which count as wrong."
         return "inconclusive", "NaN outputs", why, "Mend the model, and audit it again."
-    if record.attacks["adaptive"].flags.get("no_gradient") and attacked.standing.mean() > TOO_HIGH:
+    if record.attacks["adaptive"].flags.get("no_gradient") and attacked.unbroken.mean() > TOO_HIGH:
         why = "Most samples have no gradient, and no repair gave them one. Black-box attacks alone prove little."
         return "inconclusive", "no usable gradient", why, "Hand in an uncompiled module that returns logits."
     if too_high or n < FEWEST_IMAGES:
@@ -68,3 +69,15 @@ def _judged(evidence: Evidence, is_rough: bool) -> tuple[Word, str, str, str]:
         return "inconclusive", "too few samples", why, "Audit more samples; 500 is the default."
     why = f"No attack lowered the figure by more than {100 * TOO_HIGH:g} points. This is not a proof of robustness."
     return "no-evidence", "", why, "Report the corrected figure, with the attacks that were run."
+
+
+def failure(message: str) -> Verdict:
+    return inconclusive("the model fails", f"{message.rstrip('.')}.", "Mend that, and audit it again.")
+
+
+def collapsed(clean: Record) -> Verdict:
+    if clean.nan_outputs:
+        why = f"Its outputs are NaN for {clean.nan_outputs} of the {len(clean.labels)} clean samples."
+        return inconclusive("NaN outputs", why, "Mend the model, and audit it again.")
+    why = f"Its clean accuracy of {1 - clean.wrong.mean():.1%} is no better than chance or one constant answer."
+    return inconclusive("a collapsed model", why, "Check its training, its normalisation and the order of its classes.")

@@ -9,25 +9,24 @@ from fractions import Fraction
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from torch import Tensor
 
-from rsbench.attacks import objectives
-from rsbench.attacks.target import input_gradient
+from rsbench.attacks.losses import Outputs, input_gradient, log_odds
+from rsbench.attacks.threats import NORMS, find_norm
+from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.core.choices import Kind
 from rsbench.core.course import Batch
 from rsbench.core.grid import parse_eps
-from rsbench.core.threat import Kind, Norm, Threat, around
 from rsbench.models.cnn import CNN
 from rsbench.models.competitor import Blueprint, HeadOnBackbone, Options
 from rsbench.models.edl import EDL, EvidentialOptions
 from rsbench.models.rsnn import RSNN, BeliefOptions
 
-_USUAL_EPS = {"linf": {"grey": 0.1, "colour": 8 / 255, "table": 0.05}, "l2": {"grey": 1.0, "colour": 0.5, "table": 0.1}}
-
 
 class AdversarialOptions(Options):
     eps: Annotated[float, BeforeValidator(lambda value: float(parse_eps(str(value)))), Field(gt=0)] | None = None
-    norm: Norm = "linf"
+    norm: Annotated[str, AfterValidator(lambda name: find_norm(name) and name)] = "linf"
     steps: int = Field(7, ge=1, le=1000)
     ramp: float = Field(0.2, ge=0, le=1)
     """The first share of the training, over which ε grows from 0."""
@@ -39,13 +38,14 @@ class Adversarial(HeadOnBackbone):
     def __init__(self, blueprint: Blueprint, options: Any) -> None:
         super().__init__(blueprint, options)
         data = "table" if blueprint.kind == "table" else "grey" if blueprint.shape[0] == 1 else "colour"
-        self.eps = options.eps or _USUAL_EPS[options.norm][data]
+        self.eps = options.eps or NORMS[options.norm].training_eps[data]
 
     @classmethod
     def obstacle(cls, kind: Kind, options: Any) -> str:
-        if options.norm == "linf" and (options.eps or 0) > 1:
-            return f'its eps is on inputs in [0, 1]. For grey levels write "{options.eps:g}/255"'
-        return "tokens have no ε-ball to train in" * (kind == "text")
+        norm = NORMS[options.norm]
+        if not (options.eps or norm.training_eps):
+            return f"it needs an eps in {norm.symbol}"
+        return norm.objection(options.eps or 0) or "tokens have no ε-ball to train in" * (kind == "text")
 
     def training_loss(self, batch: Batch) -> Tensor:
         return super().training_loss(replace(batch, x=self.perturbed(batch)))
@@ -54,14 +54,13 @@ class Adversarial(HeadOnBackbone):
         """In eval mode, so that the attack's passes leave batch norm's statistics alone."""
         options, rows = self.options, torch.arange(len(batch.x), device=batch.x.device)
         eps = self.eps * (min(1.0, batch.progress / options.ramp) if options.ramp else 1.0)
-        balls = around(batch.x, [Threat(options.norm, Fraction(eps), batch.course.domain)], rows * 0)
-        x, objective = balls.random_point(batch.generator), objectives.log_odds(batch.labels)
-        was_training = self.training
+        threat = ThreatGrid(NORMS[options.norm], (Fraction(eps),), batch.course.domain).around(batch.x)
+        x, was_training = threat.random_point(batch.generator), self.training
         try:
             self.eval()
             for _ in range(options.steps):
-                gradient = input_gradient(objective(self, batch.run(x.requires_grad_()), rows), x)
-                x = balls.step(x.detach(), gradient.nan_to_num(0.0), 2.5 / options.steps)
+                gradient = input_gradient(log_odds(Outputs(self, batch.run(x.requires_grad_()), batch.labels, rows)), x)
+                x = threat.step(x.detach(), gradient.nan_to_num(0.0), 2.5 / options.steps)
         finally:
             self.train(was_training)
         return x

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rsbench.core.choices import Kind
 from rsbench.core.errors import InputError, summary, unknown
-from rsbench.core.threat import Kind
 from rsbench.models.encoder import Encoder
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")

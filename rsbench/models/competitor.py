@@ -1,17 +1,17 @@
 """What a model must add to `Classifier` to be trained and compared by rsbench."""
 
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from rsbench.core.choices import Kind
 from rsbench.core.classifier import Classifier
 from rsbench.core.compute import Batcher
 from rsbench.core.course import Batch, Course
 from rsbench.core.focal_sets import FocalSets
-from rsbench.core.threat import Kind
 from rsbench.data.dataset import Split
 from rsbench.models.backbones import Backbone
 
@@ -36,15 +36,6 @@ class Blueprint:
 
     def build_backbone(self) -> Backbone:
         return Backbone(self.backbone, self.shape, self.size, self.pretrained)
-
-    def recorded(self) -> dict[str, Any]:
-        return without_defaults(self, "size", "pretrained", "kind")
-
-
-def without_defaults(record: Any, *names: str) -> dict[str, Any]:
-    """A dataclass as a dict. ``names`` appear only if set, so that they change no key of a checkpoint without them."""
-    defaults = {field.name: field.default for field in fields(record) if field.name in names}
-    return {name: value for name, value in asdict(record).items() if value != defaults.get(name, MISSING)}
 
 
 class Role(NamedTuple):

@@ -10,9 +10,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rsbench.core.choices import Kind
 from rsbench.core.classifier import decide
 from rsbench.core.course import Course
-from rsbench.core.threat import Kind
 from rsbench.models.edl import EDL, EvidentialOptions
 
 

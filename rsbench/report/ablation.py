@@ -10,8 +10,8 @@ import pandas as pd
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.budgeting.choice import Budget
 from rsbench.report.audit import Audit
-from rsbench.report.doubt import Uncertainty
-from rsbench.report.tables import COLLAPSED, Results, as_text, csv_bytes
+from rsbench.report.tables import COLLAPSED, Results, as_text, csv_bytes, with_spread
+from rsbench.report.uncertainty_text import Uncertainty
 
 _KEYS = ["model", "seed", "metric", "eps"]
 _CLEAN = ["accuracy", "macro_precision", "macro_recall", "macro_f1"]
@@ -56,8 +56,7 @@ class Study:
         rows = self.headlines
         if rows.empty:
             return self.table.to_string(index=False, na_rep="")
-        spread = rows["std"].map(lambda std: f"±{100 * std:.1f}" if pd.notna(std) else "")
-        cells = rows.assign(cell=rows["mean"].map(lambda mean: f"{100 * mean:.1f}") + spread).sort_index()
+        cells = rows.assign(cell=[*map(with_spread, 100 * rows["mean"], 100 * rows["std"])]).sort_index()
         table = cells.pivot_table("cell", [*self.axes, "model"], "title", "first", sort=False)
         table = table[rows["title"].unique()].rename_axis(columns=None)
         over = f"; mean ± standard deviation of {rows['runs'].max()} runs" * int(rows["runs"].max() > 1)
@@ -88,8 +87,8 @@ def _parts(result: Any, attacks: Sequence[str]) -> Iterator[pd.DataFrame]:
         samples = result.samples[result.samples["attack"].isin(attacks)].fillna({"broken_at": math.inf})
         broken_at = samples.groupby(["model", "seed", "index"])["broken_at"].min()
         for eps in own["eps"].unique():
-            standing = (broken_at > eps).groupby(["model", "seed"]).mean().reset_index(name="value")
-            yield standing.assign(metric=f"accuracy:{WORST_CASE}", eps=eps)
+            unbroken = (broken_at > eps).groupby(["model", "seed"]).mean().reset_index(name="value")
+            yield unbroken.assign(metric=f"accuracy:{WORST_CASE}", eps=eps)
         for part in (result.clean, result.audit, result.uncertainty):
             yield from _parts(part, attacks)
     elif isinstance(result, Audit):
@@ -101,6 +100,8 @@ def _parts(result: Any, attacks: Sequence[str]) -> Iterator[pd.DataFrame]:
         yield result.calibration
         yield pd.DataFrame(result.collapsed, columns=["model", "seed", "value"]).assign(metric=COLLAPSED, eps=0.0)
         yield _melted(result.evidence, _EVIDENCE, "evidence:")
+    elif result is not None:
+        yield result.measures()
 
 
 def measures_of(result: Any, attacks: Sequence[str]) -> pd.DataFrame:

@@ -6,10 +6,10 @@ import pandas as pd
 from torch import Tensor
 
 from rsbench.core.classifier import Classifier
-from rsbench.doubt.gauge import KNOWN
-from rsbench.doubt.metrics import accepted
-from rsbench.doubt.readings import Limits
 from rsbench.models.random_sets import RandomSetReader
+from rsbench.uq.metrics import accepted
+from rsbench.uq.record import Thresholds
+from rsbench.uq.scores import KNOWN
 
 _SETS = 3
 _LIGHTEST = 0.005
@@ -20,7 +20,7 @@ def answers_table(
     raw: Tensor,
     names: Sequence[str],
     scores: Tensor,
-    limits: Limits | None,
+    thresholds: Thresholds | None,
     class_names: Sequence[str],
 ) -> pd.DataFrame:
     """The first of ``names`` decides what is accepted."""
@@ -31,9 +31,11 @@ def answers_table(
         {
             "class": [class_names[k] for k in classes.tolist()],
             "probability": top.exp().numpy(),
-            "accepted": pd.array(accepted(values[:, 0], limits.scores[0]) if limits else [None] * len(raw), "boolean"),
+            "accepted": pd.array(
+                accepted(values[:, 0], thresholds.scores[0]) if thresholds else [None] * len(raw), "boolean"
+            ),
             "decided_by": names[0],
-            "threshold": limits.scores[0] if limits else float("nan"),
+            "threshold": thresholds.scores[0] if thresholds else float("nan"),
             **dict(zip(names, values.T, strict=True)),
         }
     )

@@ -16,7 +16,7 @@ _DIGITS = 10
 
 
 @dataclass(frozen=True)
-class Finding:
+class ModelAudit:
     model: str
     seed: int
     verdict: Verdict
@@ -69,7 +69,7 @@ def _line(title: str, text: str) -> str:
     return textwrap.fill(text, WIDTH, initial_indent=f"  {title:9}", subsequent_indent=" " * 11, break_on_hyphens=False)
 
 
-def tabulate_audit(dataset: str, norm: str, grid: Sequence[Fraction], n: int, findings: Sequence[Finding]) -> Audit:
+def tabulate_audit(dataset: str, norm: str, grid: Sequence[Fraction], n: int, findings: Sequence[ModelAudit]) -> Audit:
     verdicts, checks, records, costs = [], [], [], []
     for finding in sorted(findings, key=lambda finding: (finding.model, finding.seed)):
         who, verdict, repair = {"model": finding.model, "seed": finding.seed}, finding.verdict, ""

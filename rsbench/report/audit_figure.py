@@ -9,14 +9,14 @@ from matplotlib.ticker import MaxNLocator
 
 from rsbench.core.intervals import wilson
 from rsbench.masking.evidence import Evidence
-from rsbench.report.audit import Finding
+from rsbench.report.audit import ModelAudit
 from rsbench.report.figures import canvas, rendered
 from rsbench.report.tables import NORM_NAMES
 
 _REPORTED, _DEAD = "C1", "C3"
 
 
-def audit_figure(findings: Sequence[Finding], grid: Sequence[Fraction], norm: str) -> dict[str, bytes]:
+def audit_figure(findings: Sequence[ModelAudit], grid: Sequence[Fraction], norm: str) -> dict[str, bytes]:
     """A row for the first seed of each model that was audited."""
     first = {finding.model: finding for finding in reversed(findings) if finding.evidence}
     if not first:

@@ -9,6 +9,7 @@ import pandas as pd
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.core.errors import InputError, summary
 
+BORDER = 1e-4  # in log-probability: two machines' rounding can move a margin by less than this
 STATUSES = ("holds", "borderline", "false", "missing")
 _SAMPLE = ["model", "seed", "index", "label"]
 _ROW = ["model", "seed", "attack"]

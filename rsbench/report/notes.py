@@ -8,8 +8,8 @@ import numpy as np
 
 from rsbench.attacks.gradient import PUBLISHED_STEP, PUBLISHED_STEPS
 from rsbench.attacks.ledger import Record
+from rsbench.attacks.repair.repaired import REMEDIES
 from rsbench.core.intervals import wilson
-from rsbench.repair.repaired import REMEDIES
 from rsbench.report.statistics import is_collapsed
 
 FAR_BELOW = 0.1
@@ -33,6 +33,7 @@ def notes_on(
             *_imbalance(seeds, grid),
             *_overstatement(seeds, grid),
             *_nans(seeds),
+            *_refused(seeds),
             *_unfinished(seeds),
             *_reading(read_as[name], draws),
             *filter(None, [repair_note(seeds)]),
@@ -74,8 +75,8 @@ def _imbalance(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[st
     present, counts = np.unique(labels, return_counts=True)
     commonest = counts.max() / len(labels)
     if len(present) > 1 and wilson(counts.max(), len(labels))[0] > max(_LOPSIDED, 1.1 / len(present)):
-        standing = np.mean([~record.ledger.broken(grid) for record in seeds], axis=0)
-        balanced = np.mean([standing[labels == label].mean(0) for label in present], axis=0)
+        unbroken = np.mean([~record.ledger.broken(grid) for record in seeds], axis=0)
+        balanced = np.mean([unbroken[labels == label].mean(0) for label in present], axis=0)
         figures = ", ".join(f"{value:.1%} at {float(eps):.4g}" for eps, value in zip(grid, balanced, strict=True))
         yield (
             f"{commonest:.0%} of the test samples are of one class. Its balanced worst-case accuracy is {figures}; "
@@ -109,10 +110,15 @@ def _nans(seeds: Sequence[Record]) -> Iterator[str]:
         yield f"its outputs are NaN for {clean} clean samples, which count as wrong."
     if most("nan_output"):
         yield f"attacks drove its outputs to NaN for up to {most('nan_output')} samples, which count as broken."
-    if most("nan_point"):
-        yield f"a library attack returned NaN for up to {most('nan_point')} samples, so they were not really attacked."
     if most("nan_gradient"):
         yield f"its gradient held NaN for up to {most('nan_gradient')} samples. NaN was taken as 0; see flags.csv."
+
+
+def _refused(seeds: Sequence[Record]) -> Iterator[str]:
+    for flag, what in (("nan_point", "NaN"), ("outside_threat", "points outside the ε-ball or the input range")):
+        for name in sorted(seeds[0].attacks):
+            if count := max(record.attacks[name].flags.get(flag, 0) for record in seeds if name in record.attacks):
+                yield f"{name} returned {what} for {count} samples. Those are no successes, so its row is too high."
 
 
 def _unfinished(seeds: Sequence[Record]) -> Iterator[str]:
@@ -135,12 +141,12 @@ def _reading(found: Mapping[str, Any], draws: int) -> Iterator[str]:
 
 def _other_settings(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[str]:
     def unexplained(record: Record) -> int:
-        shown = [found.broken for found in record.attacks.values()] + [(record.predictions != record.labels)[:, None]]
+        shown = [found.broken for found in record.attacks.values()] + [record.wrong[:, None]]
         explained = np.logical_or.accumulate(np.any(np.broadcast_arrays(*shown), axis=0), axis=1)
         return int((record.ledger.broken(grid) & ~explained).any(1).sum())
 
     if count := sum(map(unexplained, seeds)):
         yield (
-            f"the worst case includes breaks ({count} in all) that the audit, or earlier attacks in this folder, "
-            "found with other settings."
+            f"the worst case includes breaks ({count} in all) found by the audit, by the attacks on uncertainty, "
+            "or by earlier attacks in this folder with other settings."
         )

@@ -4,22 +4,19 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from rsbench.attacks.catalogue import ATTACKS
 from rsbench.attacks.ledger import WORST_CASE, Record, smallest_eps
+from rsbench.attacks.registry import ATTACKS
+from rsbench.attacks.threats import NORMS
 from rsbench.core.intervals import wilson
 from rsbench.report.statistics import is_collapsed, macro_scores
 
-if TYPE_CHECKING:
-    from rsbench.report.audit import Audit
-    from rsbench.report.doubt import Uncertainty
-
 COLLAPSED = "collapsed"
-NORM_NAMES = {"linf": "L∞", "l2": "L2"}
+NORM_NAMES = {name: norm.symbol for name, norm in NORMS.items()}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 WIDTH = 100
 
@@ -35,9 +32,9 @@ class Results:
     flags: pd.DataFrame
     clean: pd.DataFrame
     notes: tuple[str, ...]
-    audit: "Audit | None" = None
-    uncertainty: "Uncertainty | None" = None
-    """Only `run` makes these two."""
+    audit: Any = None
+    uncertainty: Any = None
+    """The results of those two stages, which only `run` adds."""
     classes: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def files(self) -> dict[str, bytes]:
@@ -51,9 +48,7 @@ class Results:
         cells = {}
         for eps in self.accuracy["eps"].unique():
             means, spreads = (100 * self.comparison[f"{kind}_{decimal(eps)}"] for kind in ("mean", "std"))
-            cells[eps] = [
-                f"{m:.1f}" + (f"±{s:.1f}" if pd.notna(s) else "") for m, s in zip(means, spreads, strict=True)
-            ]
+            cells[eps] = [*map(with_spread, means, spreads)]
         table = pd.DataFrame(cells).set_axis([f"{eps:.4g}" for eps in cells], axis=1)
         names = self.comparison["model"] + self.comparison["note"].map(lambda note: note and f" ({note})")
         table.index = pd.MultiIndex.from_arrays([names, self.comparison["attack"]])
@@ -66,8 +61,12 @@ class Results:
 
 
 def attack_order(name: str) -> int:
-    """For people: ours from the catalogue, then the libraries', and the worst case last."""
+    """For people: ours from the registry, then the libraries', and the worst case last."""
     return list(ATTACKS).index(name) if name in ATTACKS else len(ATTACKS) + (name == WORST_CASE)
+
+
+def with_spread(mean: float, spread: float, digits: int = 1, sign: str = "±") -> str:
+    return f"{mean:.{digits}f}" + f"{sign}{spread:.{digits}f}" * pd.notna(spread)
 
 
 def decimal(eps: float) -> str:
@@ -128,7 +127,7 @@ def tabulate(
         balanced = classes[-1].groupby("eps")["accuracy"].mean().round(10).to_numpy()
         counts = _counts((~broken).sum(0), len(broken)) | {"balanced_accuracy": balanced}
         accuracy.append(pd.DataFrame({"dataset": dataset, **row, "norm": norm, "eps": np.array(grid, float), **counts}))
-        broken_at = np.where(record.predictions != record.labels, 0.0, smallest_eps(grid, broken))
+        broken_at = np.where(record.wrong, 0.0, smallest_eps(grid, broken))
         by = np.where(np.isfinite(broken_at) & (broken_at > 0), record.ledger.by if name == WORST_CASE else name, "")
         found: dict[str, Any] = {"index": record.index, "label": record.labels, "prediction": record.predictions}
         found |= {"broken_at": np.where(np.isinf(broken_at), np.nan, broken_at), "broken_by": by}

@@ -1,12 +1,10 @@
 """Augmentation of a whole batch at once, on the device where it lies."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-Augmentation = Literal["none", "shift", "shift+flip"]
+from rsbench.core.choices import Augmentation
 
 
 def default_augmentation(shape: tuple[int, ...]) -> Augmentation:

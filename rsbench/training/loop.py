@@ -8,17 +8,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rsbench.core.choices import Augmentation, OptimiserName
 from rsbench.core.compute import Batcher, repeatable_kernels
 from rsbench.core.course import Batch, Course
+from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
 from rsbench.core.seeds import derive_seed, make_generator, seeded
-from rsbench.core.threat import Domain
 from rsbench.data.dataset import MAX_SPLIT_BYTES, Split, as_pixels
 from rsbench.models.backbones import Backbone
 from rsbench.models.competitor import Competitor
-from rsbench.training.augment import Augmentation, augment
-from rsbench.training.optimisers import OptimiserName, build_optimisers
+from rsbench.training.augment import augment
+from rsbench.training.optimisers import build_optimisers
 
 _DEVICE_MEMORY_SHARE = 0.25  # data larger than this share of a GPU's free memory stays on the host
 _STATISTICS_VALUES = 2**24

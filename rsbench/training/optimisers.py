@@ -1,15 +1,14 @@
 """The optimisers of the training loop. Between them, those of one name hold each parameter once."""
 
 import math
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rsbench.core.choices import OptimiserName
 from rsbench.core.errors import InputError
 
-OptimiserName = Literal["adam", "sgd", "muon"]
 _SGD_MOMENTUM = 0.9
 _MUON_MOMENTUM = 0.7
 _MUON_GAIN = 5  # its step, as a share of a layer's norm, over Adam's rate

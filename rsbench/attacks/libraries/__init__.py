@@ -1,1 +1,1 @@
-"""Attacks from torchattacks and ART. They only propose, under the same judge and tally as our own."""
+"""Attacks from torchattacks, ART and users. They only propose, under the same judge and counter as our own."""

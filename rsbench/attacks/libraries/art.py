@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rsbench.attacks.arena import Arena
-from rsbench.attacks.libraries.bridge import Call, Exposed, walk_grid
-from rsbench.core.errors import unknown
-from rsbench.core.threat import Norm, Threat
+from rsbench.attacks.context import AttackContext
+from rsbench.attacks.libraries.bridge import CountedModule, LibraryCall, sweep
+from rsbench.attacks.threats import Threat
+from rsbench.core.errors import InputError, unknown
 
 DISTRIBUTION = "adversarial-robustness-toolbox"
 _CLASSES = {
@@ -55,36 +55,38 @@ class _Repeatable(np.random.RandomState):
         super().__init__(np.random.randint(2**31) if seed is None else seed)
 
 
-def adapt(call: Call, norm: Norm) -> Callable[[Arena], None]:
+def adapt(call: LibraryCall, norm: type[Threat]) -> Callable[[AttackContext], None]:
     known = _CLASSES | {name: name for name in _CLASSES.values()}
     if call.name not in known:
         raise unknown("ART attack", call.name, _CLASSES)
+    if norm.order is None:
+        raise InputError(f"{call} does not attack in {norm.symbol}. Choose another attack.")
     art = import_art()
     kind = getattr(art.attacks.evasion, known[call.name])
     parameters = call.check_options(kind, {"estimator", "classifier", "eps", "norm", "targeted"})
 
-    def propose(model: Exposed, threat: Threat, x: Tensor, labels: Tensor, seed: int) -> Tensor:
+    def propose(model: CountedModule, eps: float, x: Tensor, labels: Tensor, seed: int) -> Tensor:
         estimator = art.estimators.classification.PyTorchClassifier(
             model,
             nn.CrossEntropyLoss(),
             tuple(x.shape[1:]),
             model.n_classes,
-            clip_values=(threat.domain.low, threat.domain.high),
+            clip_values=(0.0, 1.0),
             device_type="gpu" if x.is_cuda else "cpu",
         )
         ours = {
-            "norm": np.inf if norm == "linf" else 2,
+            "norm": norm.order,
             "targeted": False,
             "verbose": False,
             "batch_size": len(x),
         }
         if "eps" in parameters:
-            ours["eps"] = float(threat.eps)
+            ours["eps"] = eps
         if "eps_step" in parameters:  # the default step suits only the default ε, so keep their ratio
-            ours["eps_step"] = parameters["eps_step"].default / parameters["eps"].default * float(threat.eps)
+            ours["eps_step"] = parameters["eps_step"].default / parameters["eps"].default * eps
         attack = kind(estimator, **{name: value for name, value in ours.items() if name in parameters} | call.options)
         truth = F.one_hot(labels, model.n_classes).cpu().numpy()  # without it, it would attack the predicted labels
         with mock.patch.object(np.random, "RandomState", _Repeatable):
             return torch.from_numpy(attack.generate(x.cpu().numpy(), y=truth))
 
-    return lambda arena: walk_grid(arena, call, propose, bounded="eps" in parameters)
+    return lambda context: sweep(context, call, propose, bounded="eps" in parameters)

@@ -1,10 +1,10 @@
-"""What both libraries need: a plain module to attack, and a walk along the ε grid."""
+"""What other people's attacks need: a plain module to attack, and a sweep of the ε grid."""
 
 import ast
 import contextlib
 import inspect
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rsbench.attacks.arena import Arena
+from rsbench.attacks.context import AttackContext
 from rsbench.core.compute import is_out_of_memory
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.seeds import seeded
-from rsbench.core.threat import Threat
 
 _PADDED_CLASSES = 4  # the DLR losses read the third and fourth largest outputs
 _PADDING_GAP = 10.0
@@ -25,51 +24,51 @@ _SMALLEST_L2_SIDE = 10
 _NEED_SQUARE_IMAGES = ("Square", "SquareAttack", "AutoAttack")  # they get a square canvas; the model sees a corner
 
 
-class Exposed(nn.Module):
-    """Pixels to log-probabilities, which the libraries take for logits. Every pass is counted.
+class CountedModule(nn.Module):
+    """The model as a plain module, whose outputs are ``read`` of its raw ones. Every pass is counted.
 
-    The model is not a submodule, so a library's ``train()``, ``to()`` and ``zero_grad()`` do not reach it.
+    The model is not a submodule, so ``train()``, ``to()`` and ``zero_grad()`` do not reach it.
     """
 
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, context: AttackContext, read: Callable[[Tensor], Tensor], least_classes: int = 0) -> None:
         super().__init__()
-        self.arena = arena
-        self.n_classes = max(arena.target.model.n_classes, _PADDED_CLASSES)
-        self.anchor = nn.Parameter(arena.x.new_zeros(()), requires_grad=False)  # tells libraries the device
+        self.context, self.read = context, read
+        self.n_classes = max(context.oracle.model.n_classes, least_classes)
+        self.crop: tuple[Any, ...] = (...,)
+        self.anchor = nn.Parameter(context.x.new_zeros(()), requires_grad=False)  # tells libraries the device
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        height, width = self.arena.x.shape[2:]
-        return _Counted.apply(x[:, :, :height, :width].to(self.anchor), self)  # HopSkipJump sends float64
+        return _Counted.apply(x[self.crop].to(self.anchor), self)  # HopSkipJump sends float64
 
-    def log_probs(self, x: Tensor) -> Tensor:
-        target = self.arena.target
-        draws = target.fresh_draws()
-        self.arena.tally.count(forwards=len(x) * max(1, len(draws)))
+    def scores(self, x: Tensor) -> Tensor:
+        oracle = self.context.oracle
+        draws = oracle.fresh_draws()
+        oracle.counter.count(forwards=len(x) * max(1, len(draws)))
         if not len(x):
             return x.new_zeros(0, self.n_classes)
-        log_probs = target.model.log_probs(target.model(x, draws))
-        missing = self.n_classes - log_probs.shape[1]
+        scores = self.read(oracle.model(x, draws))
+        missing = self.n_classes - scores.shape[1]
         # Classes that can never win, for attacks that crash on two or three.
-        losers = log_probs.detach().amin(1, keepdim=True) - _PADDING_GAP * torch.arange(1, missing + 1).to(log_probs)
-        return torch.cat([log_probs, losers], dim=1)
+        losers = scores.detach().amin(1, keepdim=True) - _PADDING_GAP * torch.arange(1, missing + 1).to(scores)
+        return torch.cat([scores, losers], dim=1)
 
 
 class _Counted(torch.autograd.Function):
     """Gives input gradients only, so none is left on a weight. A missing or NaN gradient is zero."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, exposed: Exposed) -> Tensor:
-        before = exposed.arena.tally.forwards
+    def forward(context: Any, x: Tensor, module: CountedModule) -> Tensor:
+        before = module.context.counter.forwards
         with torch.set_grad_enabled(context.needs_input_grad[0]):
             context.x = x.detach().requires_grad_(context.needs_input_grad[0])
-            context.outputs = exposed.log_probs(context.x)
-        context.tally, context.passes = exposed.arena.tally, exposed.arena.tally.forwards - before
+            context.outputs = module.scores(context.x)
+        context.counter, context.passes = module.context.counter, module.context.counter.forwards - before
         return context.outputs.detach().clone()
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        context.tally.count(backwards=context.passes)
+        context.counter.count(backwards=context.passes)
         if not context.outputs.requires_grad:
             return torch.zeros_like(context.x), None
         (gradient,) = torch.autograd.grad(
@@ -79,7 +78,7 @@ class _Counted(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Call:
+class LibraryCall:
     """``LIBRARY:NAME`` or ``LIBRARY:NAME(option=value, ...)``."""
 
     library: str
@@ -101,14 +100,14 @@ class Call:
         return parameters
 
 
-def parse_call(text: str) -> Call:
+def parse_call(text: str) -> LibraryCall:
     library, _, rest = text.partition(":")
     try:
         node = ast.parse(rest.strip(), mode="eval").body
         if isinstance(node, ast.Name):
-            return Call(library, node.id, {})
+            return LibraryCall(library, node.id, {})
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and not node.args:
-            return Call(library, node.func.id, {str(word.arg): _literal(word.value) for word in node.keywords})
+            return LibraryCall(library, node.func.id, {str(word.arg): _literal(word.value) for word in node.keywords})
     except (SyntaxError, ValueError, TypeError, ZeroDivisionError):
         pass
     raise InputError(f"Cannot read the attack {text!r}. Write it as '{library}:NAME(option=value, ...)', in quotes.")
@@ -123,41 +122,47 @@ def _literal(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
-Proposer = Callable[[Exposed, Threat, Tensor, Tensor, int], Tensor]
-"""(model, threat, x, true labels, seed) to a point for each sample."""
+@contextlib.contextmanager
+def isolated(context: AttackContext) -> Iterator[int]:
+    """With gradients on and the global generators seeded, since other people's attacks draw from those."""
+    seed = int(torch.randint(2**31, (), generator=context.generator))
+    with seeded(seed, context.x.device), torch.enable_grad():
+        yield seed
 
 
-def walk_grid(arena: Arena, call: Call, propose: Proposer, bounded: bool) -> None:
-    """Up the grid, on the survivors. An attack that takes no ε runs once, and its points serve every ball."""
-    exposed, points = Exposed(arena), arena.x
+Proposer = Callable[[CountedModule, float, Tensor, Tensor, int], Tensor]
+"""(model, ε, x, true labels, seed) to a point for each sample."""
 
-    def run(threat: Threat, x: Tensor, labels: Tensor) -> tuple[Tensor]:
-        seed = int(torch.randint(2**31, (), generator=arena.generator))
-        height, width = x.shape[2:]
+
+def sweep(context: AttackContext, call: LibraryCall, propose: Proposer, bounded: bool) -> None:
+    """Up the grid, on the unbroken samples. An attack that takes no ε runs once, and its points serve every ball."""
+    module, (height, width) = (
+        CountedModule(context, context.oracle.model.log_probs, _PADDED_CLASSES),
+        context.x.shape[2:],
+    )
+    module.crop = ..., slice(height), slice(width)
+
+    def run(eps: float, x: Tensor, labels: Tensor) -> tuple[Tensor]:
         if call.name in _NEED_SQUARE_IMAGES:
             side = max(height, width)
-            if threat.norm == "l2":  # their patterns do not fit small odd sides, and are NaN on tiny ones
+            if context.grid.norm.order == 2:  # their patterns do not fit small odd sides, and are NaN on tiny ones
                 side = max(side + side % 2, _SMALLEST_L2_SIDE)
             x = F.pad(x, (0, side - width, 0, side - height))
         try:
-            # Both libraries draw from the global generators, reseed them, and print.
-            with seeded(seed, x.device), torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()):
-                found = propose(exposed, threat, x.clone(), labels.clone(), seed)
+            with isolated(context) as seed, contextlib.redirect_stdout(io.StringIO()):
+                return (propose(module, eps, x.clone(), labels.clone(), seed).detach().to(x)[module.crop],)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             raise InputError(
                 f"{call} failed inside the library ({summary(error)}). Check its options, or choose another attack."
             ) from error
-        return (found.detach().to(x)[:, :, :height, :width],)
 
-    for level, threat in enumerate(arena.grid):
-        rows, levels = arena.unbroken_at(level)
-        if not len(rows):
-            return
-        if bounded or level == 0:
-            (points,) = arena.target.batcher.map(partial(run, threat), arena.x[rows], arena.labels[rows])
+    for rows, levels in context.unbroken():
+        if bounded or levels[0] == 0:
+            at_eps = partial(run, float(context.grid.eps[levels[0]]))
+            (points,) = context.oracle.batcher.map(at_eps, context.x[rows], context.labels[rows])
         # The judge refuses what lies outside the ball, even if only by a library's rounding.
-        inside = arena.balls(rows, levels).project(points if bounded else points[rows])
-        arena.tally.flag("nan_point", rows, inside.isnan().flatten(1).any(1))
-        arena.judge.submit(rows, inside, levels)
+        inside = context.threat(rows, levels).project(points if bounded else points[rows])
+        context.counter.flag("nan_point", rows, inside.isnan().flatten(1).any(1))
+        context.judge.submit(rows, inside, levels)

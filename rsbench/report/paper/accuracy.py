@@ -9,8 +9,8 @@ from PIL import Image
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.report import figures
-from rsbench.report.paper.dossier import Dossier, Example
-from rsbench.report.paper.layout import Cell, Finding, Picture, Section, Table
+from rsbench.report.paper.data import Example, ReportData
+from rsbench.report.paper.layout import Callout, Cell, Picture, Section, Table
 from rsbench.report.paper.pairs import LEVEL
 from rsbench.report.paper.shared import by_eps, eps_title, notes_of, pictures_of
 from rsbench.report.tables import NORM_NAMES, attack_order
@@ -19,10 +19,10 @@ _SHOWN_SIDE = 96  # pixels
 _SEVERITY = ("masked", "weak-attack", "inconclusive", "no-evidence")
 
 
-def verdicts(dossier: Dossier) -> Iterator[Section]:
-    table = dossier.table("verdicts")
+def verdicts(data: ReportData) -> Iterator[Section]:
+    table = data.table("verdicts")
     if table.empty:
-        if dossier.stage("attack"):
+        if data.stage("attack"):
             yield Section("Verdicts", ["No model was audited for gradient masking. 'rsbench audit' does that."])
         return
     findings = []
@@ -34,31 +34,29 @@ def verdicts(dossier: Dossier) -> Iterator[Section]:
             result += f"{row.corrected_accuracy:.1%} ({NORM_NAMES[row.norm]} ε = {row.eps:.4g}, {row.n} samples)."
             lines.insert(0, result)
         seed = f", seed {row.seed}" * (table["seed"].nunique() > 1)
-        findings.append(Finding(row.model + seed, row.verdict, lines))
+        findings.append(Callout(row.model + seed, row.verdict, lines))
     intro = (
         "Can the accuracy that PGD reports be believed? An attack bounds robust accuracy from above, and proves none."
     )
     yield Section("Verdicts", [intro], findings)
 
 
-def curves(dossier: Dossier) -> Iterator[Section]:
-    accuracy, pictures = dossier.table("accuracy"), []
+def curves(data: ReportData) -> Iterator[Section]:
+    accuracy, pictures = data.table("accuracy"), []
     if not accuracy.empty:
-        drawn = {f"figures/{name}": content for name, content in dossier.sources[0].figures.items()}
-        if len(dossier.sources) > 1:
-            drawn = figures.accuracy_curves(accuracy, dossier.table("clean"))
+        drawn = {f"figures/{name}": content for name, content in data.sources[0].figures.items()}
+        if len(data.sources) > 1:
+            drawn = figures.accuracy_curves(accuracy, data.table("clean"))
         if "figures/accuracy.png" in drawn:
             caption = "Accuracy against ε. The worst case counts a sample as right only if no attack broke it."
             pictures.append(Picture("accuracy", caption, drawn["figures/accuracy.png"], drawn["figures/accuracy.pdf"]))
-    audits = pictures_of(
-        dossier, {"audit": "What the audit saw: both accuracies, the gradients, and the loss on a path."}
-    )
+    audits = pictures_of(data, {"audit": "What the audit saw: both accuracies, the gradients, and the loss on a path."})
     if pictures := pictures + [picture._replace(folded=bool(pictures)) for picture in audits]:
         yield Section("Curves", pictures=pictures)
 
 
-def comparison(dossier: Dossier, pairs: pd.DataFrame) -> Iterator[Section]:
-    accuracy, clean = dossier.table("accuracy"), dossier.table("clean")
+def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
+    accuracy, clean = data.table("accuracy"), data.table("clean")
     if accuracy.empty:
         return
     worst = by_eps(accuracy[accuracy["attack"] == WORST_CASE], ["model"], "accuracy")
@@ -91,13 +89,13 @@ def comparison(dossier: Dossier, pairs: pd.DataFrame) -> Iterator[Section]:
     ]
     unfair = pairs[pairs["note"] != ""].drop_duplicates(["model", "other"])
     spared = [f"{row.model} is not ranked above {row.other}: {row.note}." for row in unfair.itertuples()]
-    yield Section("Comparison", tables=tables, notes=[*spared, *notes_of(dossier, "attack")])
+    yield Section("Comparison", tables=tables, notes=[*spared, *notes_of(data, "attack")])
 
 
-def examples(dossier: Dossier) -> Iterator[Section]:
+def examples(data: ReportData) -> Iterator[Section]:
     pictures = [
         Picture(f"example_{k}", f"{one.model}: a {one.label}, broken by {one.attack} at ε = {one.eps:.4g}", _strip(one))
-        for k, one in enumerate(one for source in dossier.sources for one in source.examples)
+        for k, one in enumerate(one for source in data.sources for one in source.examples)
     ]
     if pictures:
         words = (

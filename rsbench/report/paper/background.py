@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from rsbench.report.paper.dossier import Dossier
+from rsbench.report.paper.data import ReportData
 from rsbench.report.paper.layout import Cell, Section, Table
 from rsbench.report.paper.shared import by_eps, cells, eps_title, notes_of, over_seeds, pictures_of, whose
 
@@ -27,22 +27,22 @@ _FIGURES = {
 }
 
 
-def focal_sets(dossier: Dossier) -> Iterator[Section]:
+def focal_sets(data: ReportData) -> Iterator[Section]:
     tables = []
-    for place, source in enumerate(dossier.sources, 1):
+    for place, source in enumerate(data.sources, 1):
         if sets := (source.focal_sets or {}).get("sets"):
             rows = [
                 [Cell(", ".join(one["names"])), Cell(f"{one['overlap']:.3f}"), Cell(f"{one['confusion']:.2e}")]
                 for one in sets[:_LISTED_SETS]
             ]
-            caption = f"{whose(dossier, source.name)}The best {len(rows)} of {len(sets)} compound sets."
+            caption = f"{whose(data, source.name)}The best {len(rows)} of {len(sets)} compound sets."
             tables.append(Table(f"focal_sets_{place}", caption, ["Classes", "Overlap", "Confusion"], rows, 1, True))
     if tables:
-        yield Section("Focal sets", tables=tables, pictures=pictures_of(dossier, {"focal_sets": "The chosen sets."}))
+        yield Section("Focal sets", tables=tables, pictures=pictures_of(data, {"focal_sets": "The chosen sets."}))
 
 
-def uncertainty(dossier: Dossier) -> Iterator[Section]:
-    calibration, ood = dossier.table("calibration"), dossier.table("ood")
+def uncertainty(data: ReportData) -> Iterator[Section]:
+    calibration, ood = data.table("calibration"), data.table("ood")
     if calibration.empty:
         return
     clean = over_seeds(calibration[calibration["eps"] == 0], ["model", "metric"], "value", 1, 3).unstack("metric")
@@ -58,9 +58,9 @@ def uncertainty(dossier: Dossier) -> Iterator[Section]:
         errors = errors.assign(score=errors["metric"].str.partition(":")[2])
         words = "AUROC in % for telling wrong answers from right, when the attacker changes no answer"
         tables += _by_score("errors", words, errors, "value")
-    evidence = [f"{row.model} is {row.verdict}. {row.explanation}" for row in dossier.table("evidence").itertuples()]
-    notes = [*evidence, *notes_of(dossier, "uncertainty")]
-    yield Section("Uncertainty", tables=tables, pictures=pictures_of(dossier, _FIGURES), notes=notes)
+    evidence = [f"{row.model} is {row.verdict}. {row.explanation}" for row in data.table("evidence").itertuples()]
+    notes = [*evidence, *notes_of(data, "uncertainty")]
+    yield Section("Uncertainty", tables=tables, pictures=pictures_of(data, _FIGURES), notes=notes)
 
 
 def _by_score(name: str, words: str, rows: pd.DataFrame, values: str) -> list[Table]:
@@ -72,11 +72,11 @@ def _by_score(name: str, words: str, rows: pd.DataFrame, values: str) -> list[Ta
     return [*found, Table(f"{name}_scores", f"{words}: every score.", header, cells(table), 2, folded=bool(found))]
 
 
-def cost(dossier: Dossier) -> Iterator[Section]:
+def cost(data: ReportData) -> Iterator[Section]:
     parts = {"Attacks": "cost", "Audit": "audit/cost", "Uncertainty": "uncertainty/cost"}
     rows = []
     for stage, name in parts.items():
-        for model, own in table.groupby("model") if len(table := dossier.table(name)) else ():
+        for model, own in table.groupby("model") if len(table := data.table(name)) else ():
             forwards, backwards, seconds = own[["forwards", "backwards", "seconds"]].sum()
             rows.append([*map(Cell, (stage, model, f"{forwards:,.0f}", f"{backwards:,.0f}", f"{seconds:,.1f}"))])
     if rows:
@@ -86,9 +86,9 @@ def cost(dossier: Dossier) -> Iterator[Section]:
         )
 
 
-def provenance(dossier: Dossier) -> Iterator[Section]:
+def provenance(data: ReportData) -> Iterator[Section]:
     tables = []
-    for place, source in enumerate(dossier.sources, 1):
+    for place, source in enumerate(data.sources, 1):
         last, facts = list(source.stages.values())[-1], {}
         for name, stage in source.stages.items():
             device = stage["device"]
@@ -102,7 +102,7 @@ def provenance(dossier: Dossier) -> Iterator[Section]:
             [Cell(name), Cell(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))]
             for name, value in _without_folders(facts).items()
         ]
-        caption = f"{whose(dossier, source.name)}Devices, hashes and versions, and the settings of the last stage."
+        caption = f"{whose(data, source.name)}Devices, hashes and versions, and the settings of the last stage."
         tables.append(Table(f"provenance_{place}", caption, ["", ""], rows, 2, folded=True))
     words = "The competitors are re-implementations from their papers' formulas, not their authors' code or weights."
     yield Section("Provenance", [words], tables=tables)

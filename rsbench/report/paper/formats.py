@@ -9,7 +9,7 @@ import jinja2
 import pandas as pd
 
 from rsbench.report.paper import accuracy, background
-from rsbench.report.paper.dossier import Dossier
+from rsbench.report.paper.data import ReportData
 from rsbench.report.paper.layout import Cell, Section, Table
 from rsbench.report.paper.pairs import COLUMNS, paired_tests
 from rsbench.report.tables import COLLAPSED, as_text, csv_bytes
@@ -47,16 +47,14 @@ def _latex_table(table: Table) -> str:
     return "\n".join([*lines, r"\end{tabular}", ""])
 
 
-def _pairs(dossier: Dossier) -> pd.DataFrame:
-    samples, clean = dossier.table("samples"), dossier.table("clean")
+def _pairs(data: ReportData) -> pd.DataFrame:
+    samples, clean = data.table("samples"), data.table("clean")
     if samples.empty:
         return pd.DataFrame(columns=COLUMNS)
-    listed = pd.DataFrame(
-        [one for source in dossier.sources for one in source.stages.get("attack", {}).get("models", ())]
-    )
+    listed = pd.DataFrame([one for source in data.sources for one in source.stages.get("attack", {}).get("models", ())])
     checkpoints = listed.groupby("name")["key"].nunique()
     collapsed = set(clean.loc[clean["note"] == COLLAPSED, "model"])
-    grid = sorted(dossier.table("accuracy")["eps"].unique())
+    grid = sorted(data.table("accuracy")["eps"].unique())
     return paired_tests(samples, grid, collapsed, set(checkpoints.index[checkpoints > 1]))
 
 
@@ -73,19 +71,19 @@ def _rendered(template: str, **values: Any) -> bytes:
     return environment.get_template(template).render(**values).encode()
 
 
-def report_files(dossier: Dossier) -> dict[str, bytes]:
-    pairs = _pairs(dossier)
+def report_files(data: ReportData) -> dict[str, bytes]:
+    pairs = _pairs(data)
     sections: Sequence[Section] = [
-        *accuracy.verdicts(dossier),
-        *accuracy.curves(dossier),
-        *accuracy.comparison(dossier, pairs),
-        *background.focal_sets(dossier),
-        *background.uncertainty(dossier),
-        *accuracy.examples(dossier),
-        *background.cost(dossier),
-        *background.provenance(dossier),
+        *accuracy.verdicts(data),
+        *accuracy.curves(data),
+        *accuracy.comparison(data, pairs),
+        *background.focal_sets(data),
+        *background.uncertainty(data),
+        *accuracy.examples(data),
+        *background.cost(data),
+        *background.provenance(data),
     ]
-    title = f"Robustness on {list(dossier.sources[0].stages.values())[-1]['data']['name']}"
+    title = f"Robustness on {list(data.sources[0].stages.values())[-1]['data']['name']}"
     tables = [table for part in sections for table in part.tables if not table.name.startswith(_NOT_FOR_PAPERS)]
     pictures = [picture for part in sections for picture in part.pictures]
     files = {

@@ -37,7 +37,7 @@ class Picture(NamedTuple):
     folded: bool = False
 
 
-class Finding(NamedTuple):
+class Callout(NamedTuple):
     title: str
     word: str
     lines: Sequence[str]
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
 class Section:
     title: str
     paragraphs: Sequence[str] = ()
-    findings: Sequence[Finding] = ()
+    findings: Sequence[Callout] = ()
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
     notes: Sequence[str] = ()

@@ -1,0 +1,116 @@
+"""The commands as Python calls. Keywords are the settings' names: ``train(data="mnist", epochs=10)``."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from rsbench.config.request import Request
+from rsbench.core.classifier import Classifier
+from rsbench.core.compute import resolve_device
+from rsbench.core.errors import InputError, unknown
+from rsbench.core.focal_sets import FocalSets
+from rsbench.execution.estimate import DryRun
+from rsbench.report.ablation import Study
+from rsbench.report.audit import Audit
+from rsbench.report.tables import Results
+from rsbench.report.uncertainty_text import Uncertainty
+from rsbench.stages import RUN, STAGES, command, study
+from rsbench.stages.checkpoints import restore
+from rsbench.stages.command import Place, open_request
+from rsbench.stages.in_memory import Array, run_in_memory
+from rsbench.stages.predict import predict_files
+from rsbench.storage import keys
+from rsbench.storage.folder import RunFolder
+
+
+def perform(name: str, request: Request) -> Any:
+    try:
+        return (study.execute if request.is_study else command.execute)(name, request)
+    finally:
+        request.folder.store.release()
+
+
+def budget(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> FocalSets | Study:
+    """Choose the focal sets, and write ``focal_sets.json`` and its picture."""
+    found = perform("budget", open_request("budget", out, config, forget, **settings))
+    return found if isinstance(found, Study) else found.focal_sets
+
+
+def train(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> pd.DataFrame | Study:
+    """Train the competitors. Gives their clean accuracy, as in ``clean.csv``."""
+    return perform("train", open_request("train", out, config, forget, **settings))
+
+
+def attack(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Results | Study:
+    """Sweep ε with each attack on each model, and write the tables and the figure."""
+    return perform("attack", open_request("attack", out, config, forget, **settings))
+
+
+def run(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Results | Study:
+    """Every stage that the chosen models need. The result also has an ``audit`` and an ``uncertainty``."""
+    return perform(RUN, open_request(RUN, out, config, forget, **settings))
+
+
+def evaluate(model: nn.Module, x: Array, y: Array, eps: Any = None, **settings: Any) -> Results:
+    """Attack ``model`` on images ``x`` [n, C, H, W] (floats in [0, 1], or uint8) with true labels ``y`` [n].
+
+    The model runs where its weights are, and is left as it was found. ``name`` is its row, and ``surrogate`` a module
+    for ``transfer``. With ``out`` the files of ``rsbench attack`` are written there, and a second call resumes.
+    """
+    return run_in_memory("attack", model, x, y, eps, **settings)
+
+
+def _on_tensors_or_settings(name: str, model: Any, x: Any, y: Any, eps: Any, settings: dict[str, Any]) -> Any:
+    if isinstance(model, nn.Module) or x is not None or y is not None:
+        return run_in_memory(name, model, x, y, eps, **settings)
+    return perform(name, open_request(name, model=model, eps=eps, **settings))
+
+
+def audit(model: Any = None, x: Any = None, y: Any = None, eps: Any = None, **settings: Any) -> Audit | Study:
+    """Can the accuracy that PGD reports be believed, and if not, what is the right one?
+
+    Takes a module and two tensors, as `evaluate` does, or the settings of ``rsbench audit``.
+    """
+    return _on_tensors_or_settings("audit", model, x, y, eps, settings)
+
+
+def uncertainty(
+    model: Any = None, x: Any = None, y: Any = None, eps: Any = None, **settings: Any
+) -> Uncertainty | Study:
+    """How well do the uncertainty scores warn, on clean inputs and when an attacker aims at them?
+
+    Takes a module and two tensors, as `evaluate` does, or the settings of ``rsbench uncertainty``.
+    """
+    return _on_tensors_or_settings("uncertainty", model, x, y, eps, settings)
+
+
+def predict(files: str | Path | Sequence[str | Path], **settings: Any) -> pd.DataFrame:
+    """A row for each image file and model of a run: its class, its scores, and whether it is accepted."""
+    request = open_request("predict", **settings)
+    try:
+        return predict_files(request, [Path(files)] if isinstance(files, str | Path) else [*map(Path, files)])
+    finally:
+        request.folder.store.release()
+
+
+def estimate(stage: str = RUN, **settings: Any) -> DryRun:
+    """What ``--dry-run`` prints: the work that ``stage`` has still to do with these settings. Writes nothing."""
+    if stage not in (RUN, *STAGES):
+        raise unknown("stage", stage, (RUN, *STAGES))
+    request = open_request(stage, **settings)
+    return (study.estimate if request.is_study else command.estimate)(stage, request)
+
+
+def load_model(out: str | Path, name: str, seed: int = 0, device: str = "cpu") -> Classifier:
+    """A competitor as the run folder last trained or attacked it, frozen. Call its ``predict`` on pixels in [0, 1]."""
+    folder, wanted = RunFolder.finished(out), f"{name} (seed {seed})"
+    listed = [model for stage in folder.stages.values() for model in stage.get("models", []) if "checkpoint" in model]
+    checkpoints = {f"{model['name']} (seed {model['seed']})": model["checkpoint"] for model in listed}
+    if wanted not in checkpoints:
+        raise unknown(f"model in {out}", wanted, checkpoints or ["(none is trained)"])
+    if (entry := folder.store.get(keys.CHECKPOINTS, checkpoints[wanted])) is None:
+        raise InputError(f"The checkpoint of {wanted} in {out} is missing or damaged. Run 'rsbench train' again.")
+    return restore(entry, resolve_device(device))

@@ -1,0 +1,97 @@
+"""The costly part of ``adaptive``: which phase runs next, on which survivors, and when to stop.
+
+A phase first runs on a pilot group of the samples nearest to breaking. The most margin that it gains there
+is its *reach*, and it goes on to every sample within reach. So each model sets its own shares: a smooth one
+pays for little more than the pilots, and on a masked one the effort moves to Square.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.adaptive import phases
+from rsbench.attacks.adaptive.schedule import Schedule
+from rsbench.attacks.adaptive.state import SearchState
+
+_SMALLEST_PILOT = 8
+_SMALLEST_BUDGET = 32  # in samples: a handful of survivors still gets a few whole turns
+_WIDEST = 0.4  # of the survivors, in one turn of a phase that breaks nothing, unless the pilot is wider
+_GROWTH = 1.25  # of a phase's length from turn to turn, as its share of the survivors shrinks
+_MEMORY = 0.5  # of a phase's reach that lasts into its next turn, since a small pilot may be unlucky
+
+
+class _Phase(NamedTuple):
+    run: Callable[[SearchState, Tensor, int], None]
+    length: int
+    passes_a_step: int
+    gap: Callable[[Tensor], Tensor]
+    """Ranks rows for this phase. An infinite gap keeps a row out."""
+
+
+class BudgetScheduler:
+    def __init__(self, state: SearchState, schedule: Schedule, rows: Tensor) -> None:
+        self.state, self.schedule, self.rows = state, schedule, state.unbroken(rows)
+        self._tally = state.context.counter
+        self._draws = state.context.oracle.draws_per_query
+        # Half is held back from the targeted runs, or on a small budget no other phase would get its pilot.
+        self._half = self._draws * schedule.budget * max(len(self.rows), _SMALLEST_BUDGET) // 2
+        self._end = self._tally.passes + self._half
+
+    def each_rival(self) -> None:
+        """Targeted runs, from each sample's most promising rival to its least."""
+        state, length, reach = self.state, self.schedule.targeted, 0.0
+        for turn, rivals in enumerate(state.promising_rivals() if length else ()):
+            phase = _Phase(partial(phases.targeted, rivals=rivals), length, 2, partial(state.gap, rivals=rivals))
+            reach = self._spread(phase, reach, turn)
+
+    def take_turns(self) -> None:
+        """The last four phases in turn, until all have stopped or the passes run out."""
+        state, schedule = self.state, self.schedule
+        self._end += self._half
+        every = (
+            _Phase(phases.shrink, schedule.shrink, 2, state.gap),
+            _Phase(phases.restart, schedule.restart, 2, state.gap),
+            _Phase(phases.square, schedule.square, 1, state.gap),
+            # With a pilot of their own: beside honest samples that are nearer, they would never be reached.
+            _Phase(phases.square, schedule.square, 1, state.masked_gap),
+            _Phase(phases.polish, schedule.polish, 2, state.gap),
+        )
+        idle = {phase: 0 for phase in every if phase.length}
+        reach, turn = dict.fromkeys(idle, 0.0), 0
+        while idle and len(before := state.unbroken(self.rows)):
+            for phase in list(idle):
+                longer = phase._replace(length=round(phase.length * _GROWTH**turn))
+                reach[phase] = self._spread(longer, _MEMORY * reach[phase], turn)
+                hopeful = (phase.gap(state.unbroken(self.rows)) < reach[phase]).any()
+                idle[phase] = 0 if hopeful else idle[phase] + 1
+                if idle[phase] == schedule.patience:
+                    del idle[phase]
+            if self._tally.passes >= self._end:
+                self._tally.flag("broken_late", before, ~state.is_unbroken(before))
+                return
+            turn += 1
+
+    def _spread(self, phase: _Phase, reach: float, turn: int) -> float:
+        """Run a phase on the pilot group, then in waves on the samples within its reach. Gives the reach."""
+        state, schedule, (run, length, passes_a_step, gap) = self.state, self.schedule, phase
+        rows = state.unbroken(self.rows)
+        rows = rows[gap(rows) < torch.inf]
+        gaps, order = gap(rows).sort(stable=True)
+        pilot = max(_SMALLEST_PILOT, math.ceil(schedule.pilot * len(rows) / 2**turn))
+        allowed, done = max(pilot, math.ceil(_WIDEST * len(rows) / _GROWTH**turn)), 0
+        while True:
+            affordable = math.ceil((self._end - self._tally.passes) / (length * passes_a_step * self._draws))
+            end = min(max(pilot, int((gaps < reach).sum())), allowed, done + affordable, len(rows))
+            if end <= done:
+                return reach
+            wave = rows[order[done:end]]
+            run(state, wave, length)
+            broken = int((~state.is_unbroken(wave)).sum())
+            gains = (gaps[done:end] - gap(wave)).nan_to_num(0.0, posinf=0.0)
+            reach, done = max(reach, schedule.slack * float(gains.max())), end
+            allowed += 2 * broken
+            self._end += self._draws * schedule.reward * broken

@@ -1,0 +1,61 @@
+"""What ``adaptive`` knows of each sample at the largest ε that has not broken it."""
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.context import AttackContext
+from rsbench.attacks.oracle import Response
+from rsbench.attacks.threats.base import per_sample
+
+MAX_RIVALS = 9
+
+
+class SearchState:
+    """Every table has an entry for each row of the context. A *margin* is a rival's class score less the truth's."""
+
+    def __init__(self, context: AttackContext) -> None:
+        self.context = context
+        self.level = torch.full_like(context.labels, len(context.grid) - 1)
+        self.point = context.x.clone()
+        """Where the best margin was seen."""
+        self.margins = context.x.new_full((len(context.x), context.oracle.model.n_classes), -torch.inf)
+        """[n, N]: the best seen for each rival."""
+        self.masked = torch.zeros_like(context.labels, dtype=torch.bool)
+        """Where a few random queries did better than the gradients, so that a wide gap means little."""
+
+    def move(self, rows: Tensor, levels: Tensor) -> None:
+        """Go to other levels, at which nothing is known."""
+        self.level[rows] = levels
+        self.margins[rows] = -torch.inf
+
+    def record(self, rows: Tensor, points: Tensor, response: Response) -> None:
+        margins, known = self.margins_of(response, rows), self.margins[rows]
+        better = margins.amax(1) > known.amax(1)
+        self.point[rows] = torch.where(per_sample(better, points), points, self.point[rows])
+        self.margins[rows] = torch.maximum(known, margins)
+
+    def margins_of(self, response: Response, rows: Tensor) -> Tensor:
+        """[B, N], with −inf for the true class and for a NaN."""
+        truth = self.context.labels[rows, None]
+        margins = (response.scores - response.scores.gather(1, truth)).to(self.margins).scatter(1, truth, -torch.inf)
+        return margins.masked_fill(margins.isnan(), -torch.inf)
+
+    def gap(self, rows: Tensor, rivals: Tensor | None = None) -> Tensor:
+        """How far the best margin is from 0: that of any rival, or of each sample's one of ``rivals`` [n]."""
+        return -(self.margins[rows].amax(1) if rivals is None else self.margins[rows, rivals[rows]])
+
+    def masked_gap(self, rows: Tensor) -> Tensor:
+        return self.gap(rows).where(self.masked[rows], torch.inf)
+
+    def promising_rivals(self) -> Tensor:
+        """[at most 9, n]: each sample's rivals, by the best margin seen for them."""
+        return self.margins.topk(min(MAX_RIVALS, self.margins.shape[1] - 1)).indices.T
+
+    def is_unbroken(self, rows: Tensor) -> Tensor:
+        """[B] bool: not yet broken at its level."""
+        return self.context.judge.level[rows] > self.level[rows]
+
+    def unbroken(self, rows: Tensor) -> Tensor:
+        """Those of the rows that are unbroken, the nearest to breaking first."""
+        rows = rows[self.is_unbroken(rows)]
+        return rows[self.gap(rows).argsort(stable=True)]

@@ -1,0 +1,80 @@
+"""One attack against one model on one shard: the unit of attack work."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.context import AttackConfig, AttackContext
+from rsbench.attacks.counter import QueryCounter
+from rsbench.attacks.deployed import DeployedModel
+from rsbench.attacks.goals import MISCLASSIFICATION, Goal
+from rsbench.attacks.judge import Judge
+from rsbench.attacks.oracle import ModelOracle
+from rsbench.attacks.threats.base import Threat, ThreatGrid
+from rsbench.core.compute import full_precision
+
+
+@dataclass(frozen=True)
+class Attack:
+    name: str
+    run: Callable[[AttackContext], None]
+    summary: str = ""
+    """Its line in ``rsbench list``."""
+    passes: Callable[[AttackConfig, int], float] = lambda *_: 1000
+    """A rough cost for each sample, given the number of ε. It paces the progress bar and ``--dry-run``."""
+    reads: tuple[str, ...] = ()
+    """The fields of `AttackConfig` that decide its result."""
+    only_norm: type[Threat] | None = None
+    any_goal: bool = False
+    """Whether it follows ``context.goal``, so that ``NAME@GOAL`` can give it another."""
+    goal: Goal = MISCLASSIFICATION
+    stands_alone: bool = False
+    """Whether each ε is reported by itself, as papers do. Otherwise a break carries up the grid."""
+    needs_surrogate: bool = False
+    version: str = "1"
+    """Change this when a change of code makes stored results stale."""
+
+
+class AttackResult(NamedTuple):
+    values: Tensor
+    """[n, E, C] on the CPU: the goal's best values at each ε."""
+    judge: Judge
+    """It has the witnesses, and the counter."""
+    seconds: float
+
+    @property
+    def broken(self) -> Tensor:
+        """[n, E] bool: where a point was accepted."""
+        return (self.values > -torch.inf).any(2)
+
+    @property
+    def cost(self) -> dict[str, Any]:
+        counter = self.judge.counter
+        return {"forwards": counter.forwards, "backwards": counter.backwards, "seconds": self.seconds}
+
+
+def run_attack(
+    attack: Attack,
+    model: DeployedModel,
+    x: Tensor,
+    labels: Tensor,
+    grid: ThreatGrid,
+    config: AttackConfig,
+    generator: torch.Generator,
+    surrogate: DeployedModel | None = None,
+    on_passes: Callable[..., object] | None = None,
+) -> AttackResult:
+    """With no samples or no ε, the model is not called."""
+    started, counter = time.perf_counter(), QueryCounter(len(x), x.device, on_passes)
+    judge = Judge(model, attack.goal, x, labels, grid, counter)
+    if len(x) and len(grid):
+        with full_precision(x.device), torch.no_grad():
+            oracle = ModelOracle(model.proposer, labels, model.batcher, counter, generator, attack.goal.margin)
+            other = ModelOracle(surrogate.proposer, labels, model.batcher, counter, generator) if surrogate else None
+            attack.run(AttackContext(judge, oracle, other, config))
+    values = judge.values if attack.stands_alone else judge.values.cummax(1).values
+    return AttackResult(values, judge, time.perf_counter() - started)

@@ -1,0 +1,41 @@
+"""Attacks that do not use the model's gradients."""
+
+import torch
+
+from rsbench.attacks import losses
+from rsbench.attacks.ascent import projected_ascent
+from rsbench.attacks.context import AttackContext
+
+CORNERS = 10
+
+
+def noise(context: AttackContext) -> None:
+    """Random corners of the ball: the baseline that any attack must beat."""
+    for rows, levels in context.unbroken():
+        for _ in range(CORNERS):
+            if len(rows):
+                points = context.threat(rows, levels).random_corner(context.generator)
+                left = context.offer(rows, points, levels, context.oracle.query(points, rows).margin)
+                rows, levels = (rows, levels) if left is None else (rows[left], levels[left])
+        context.flush()
+
+
+def square(context: AttackContext) -> None:
+    """Down the grid, on the model's probabilities alone. A sample that survives an ε is not tried at smaller ones."""
+    rows = context.rows
+    for level in reversed(range(len(context.grid))):
+        context.search(rows, torch.full_like(rows, level), context.config.queries)
+        rows = (context.judge.level == level).nonzero()[:, 0]
+
+
+def transfer(context: AttackContext) -> None:
+    """Momentum ascent on a surrogate (Dong et al. 2018). The model sees one point a sample and ε.
+
+    It does not stop when the surrogate is fooled, since points just past one boundary seldom pass another.
+    """
+    assert context.surrogate is not None
+    steps = [(losses.log_odds, 2.5 / context.config.steps)] * context.config.steps
+    for rows, levels in context.unbroken():
+        threat = context.threat(rows, levels)
+        points = projected_ascent(context.surrogate, threat, rows, threat.origin, steps, momentum=1.0)
+        context.judge.submit(rows, points, levels)

@@ -1,0 +1,40 @@
+"""A model as it answers in use."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch import Tensor
+
+from rsbench.attacks.fuse import fused
+from rsbench.core.classifier import Classifier
+from rsbench.core.compute import Batcher
+
+
+@dataclass
+class DeployedModel:
+    """Clean accuracy, the judge and `verify` all ask this. ``model`` is in eval mode."""
+
+    model: Classifier
+    draws: int
+    batcher: Batcher
+    probe: Tensor | None = field(default=None, repr=False)
+    """A few inputs, on which a faster copy is checked."""
+    passes: tuple[int, int] = (0, 0)
+    """The forwards and backwards so far."""
+
+    def count(self, samples: int, extra_forwards: int = 0, backwards: int = 0) -> None:
+        forwards = (self.draws if self.model.random else 1) + extra_forwards
+        self.passes = self.passes[0] + samples * forwards, self.passes[1] + samples * backwards
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return self.model.deployed_outputs(x, self.draws)
+
+    def log_probs(self, x: Tensor) -> Tensor:
+        """[B, N] float64."""
+        self.count(len(x))
+        return self.batcher.map(lambda part: (self.model.log_probs(self.outputs(part)),), x)[0]
+
+    @cached_property
+    def proposer(self) -> Classifier:
+        """What attacks query in its place."""
+        return self.model if self.probe is None else fused(self.model, self.probe)

@@ -1,0 +1,84 @@
+"""The model as attacks see it: batched, counted, and averaged over fresh draws if it is random."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.counter import QueryCounter
+from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.losses import Loss, Outputs, input_gradient
+from rsbench.attacks.repair.repaired import Repair
+from rsbench.attacks.repair.taps import with_features
+from rsbench.core.classifier import Classifier, attack_draws
+from rsbench.core.compute import Batcher
+
+EOT_DRAWS = 4
+
+
+class Response(NamedTuple):
+    margin: Tensor
+    """[B]: that of the goal. A wrong answer has one from 0 up."""
+    scores: Tensor
+    """[B, N]: the class scores that do not saturate."""
+    gradient: Tensor
+    """Of the loss, with zero for what is missing or NaN. Empty if there was no loss."""
+
+
+@dataclass(frozen=True)
+class ModelOracle:
+    model: Classifier
+    labels: Tensor
+    batcher: Batcher
+    counter: QueryCounter
+    generator: torch.Generator
+    margin: Loss = MISCLASSIFICATION.margin
+    reads_features: bool = False
+    eot_draws: int = EOT_DRAWS
+    jitter: float = 0.0
+    """If above 0, a gradient is the mean of those at a few points nearby, up to this far in each pixel."""
+
+    def repaired(self, repair: Repair) -> Self:
+        return replace(self, model=repair.applied_to(self.model), jitter=repair.jitter)
+
+    @property
+    def draws_per_query(self) -> int:
+        return self.eot_draws if self.model.random or self.jitter else 1
+
+    def fresh_draws(self, count: int | None = None) -> list[int]:
+        return attack_draws(count or self.eot_draws, self.generator) if self.model.random else []
+
+    def query(self, x: Tensor, rows: Tensor, loss: Loss | None = None, draws: Sequence[int] | None = None) -> Response:
+        """One forward pass gives both the test of success and, with a ``loss``, its gradient."""
+        if loss and self.jitter:
+            return self.query(x, rows, None, draws)._replace(gradient=self._smoothed(x, rows, loss))
+        seeds = self.fresh_draws() if draws is None else draws
+        response = Response(*self.batcher.map(lambda part, these: self._query(part, these, loss, seeds), x, rows))
+        passes = len(x) * max(1, len(seeds))
+        self.counter.count(passes, passes if loss else 0)
+        if loss:
+            size = response.gradient.flatten(1).abs().amax(1)
+            self.counter.flag("nan_gradient", rows, size.isnan())
+            self.counter.flag("zero_gradient", rows, (size == 0) & (response.margin < 0))
+            response.gradient.nan_to_num_(0.0)
+        return response
+
+    def _smoothed(self, x: Tensor, rows: Tensor, loss: Loss) -> Tensor:
+        plain, total = replace(self, jitter=0.0, eot_draws=1), torch.zeros_like(x)
+        for _ in range(self.eot_draws):
+            noise = torch.empty(x.shape).uniform_(-self.jitter, self.jitter, generator=self.generator).to(x)
+            total += plain.query((x + noise).clamp(0, 1), rows, loss).gradient
+        return total / self.eot_draws
+
+    def _query(self, x: Tensor, rows: Tensor, loss: Loss | None, draws: Sequence[int]) -> Response:
+        with torch.set_grad_enabled(loss is not None):
+            x = x.detach().requires_grad_(loss is not None)
+            raw, features = with_features(lambda x: self.model(x, draws), x, self.reads_features)
+            outputs = Outputs(self.model, raw, self.labels[rows], rows, features)
+            values = (loss or self.margin)(outputs)
+            gradient = input_gradient(values, x) if loss else x.new_empty(0)
+        if loss and loss != self.margin:
+            values = self.margin(outputs._replace(raw=raw.detach()))
+        return Response(values.detach().float().to(x.device), self.model.class_scores(raw.detach()), gradient)

@@ -1,0 +1,87 @@
+"""The attacks and the goals by name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+from rsbench.attacks.adaptive.cascade import adaptive, adaptive_passes
+from rsbench.attacks.attack import Attack
+from rsbench.attacks.black_box import CORNERS, noise, square, transfer
+from rsbench.attacks.context import AttackConfig
+from rsbench.attacks.goals import MISCLASSIFICATION, Misclassification
+from rsbench.attacks.gradient import PUBLISHED_STEP, fgsm, margin, pgd, pgd_own
+from rsbench.attacks.ledger import RESERVED
+from rsbench.attacks.libraries import art, torchattacks
+from rsbench.attacks.libraries.bridge import parse_call
+from rsbench.attacks.libraries.own import own_attack
+from rsbench.attacks.threats import Linf, Threat
+from rsbench.core.errors import InputError, unknown
+
+
+def _stepped(config: AttackConfig, points: int) -> int:
+    return 2 * config.steps * points
+
+
+_OURS = (
+    Attack("fgsm", fgsm, "One step on the cross-entropy", lambda _, points: 2 + points, stands_alone=True),
+    Attack(
+        "pgd-published",
+        partial(pgd_own, step=PUBLISHED_STEP),
+        "The RS-NN paper's protocol: 10 steps of 1/255 on the model's own loss",
+        lambda _, points: 19 * points,
+        only_norm=Linf,
+        stands_alone=True,
+    ),
+    Attack("pgd-own", pgd_own, "10 steps of ε/4 on the model's own loss", lambda _, n: 19 * n, stands_alone=True),
+    Attack("pgd", pgd, "PGD on the cross-entropy, from a random start", _stepped, ("steps",)),
+    Attack("margin", margin, "PGD on the margin of scores that do not saturate", _stepped, ("steps",), any_goal=True),
+    Attack("square", square, "Black-box random search", lambda config, _: config.queries, ("queries",), any_goal=True),
+    Attack("transfer", transfer, "Examples made on a surrogate model", _stepped, ("steps",), needs_surrogate=True),
+    Attack("noise", noise, "Random corners of the ball", lambda _, points: CORNERS * points, any_goal=True),
+    Attack("adaptive", adaptive, "Gradient and black-box search in turn; the strongest", adaptive_passes, ("effort",)),
+)
+ATTACKS = {attack.name: attack for attack in _OURS}
+GOALS: dict[str, Misclassification] = {
+    "misclassification": MISCLASSIFICATION,
+}
+LIBRARIES = {"torchattacks": torchattacks, "art": art}
+Functions = Mapping[str, Callable[..., Any]]
+"""The attacks that were passed from Python, by the text that stands for them among the settings."""
+
+
+def find_attacks(specs: Sequence[str] | None, norm: type[Threat], functions: Functions | None = None) -> list[Attack]:
+    """The named attacks, each once; by default all of our own that work in ``norm``."""
+    if specs is None:
+        return [attack for attack in _OURS if attack.only_norm in (None, norm)]
+    found: dict[str, Attack] = {}
+    for spec in specs:
+        is_users = ":" in spec and not is_from_library(spec)
+        attack = own_attack(spec, (functions or {}).get(spec)) if is_users else find_attack(spec, norm)
+        if is_users and attack.name in (*ATTACKS, *RESERVED, *found):
+            raise InputError(f"The name {attack.name!r} of your attack is taken. Give its function another.")
+        found[attack.name] = attack
+    return list(found.values())
+
+
+def find_attack(name: str, norm: type[Threat]) -> Attack:
+    if is_from_library(name):
+        call = parse_call(name)
+        library = LIBRARIES[call.library]
+        return Attack(str(call), library.adapt(call, norm), version=f"1+{metadata.version(library.DISTRIBUTION)}")
+    plain, _, goal = name.partition("@")
+    if plain not in ATTACKS:
+        raise unknown("attack", name, ATTACKS, "torchattacks:NAME, art:NAME or FILE.py:function")
+    attack = ATTACKS[plain]
+    if attack.only_norm and attack.only_norm is not norm:
+        raise InputError(f"{name} is defined only in {attack.only_norm.symbol}. Choose another attack.")
+    if goal and goal not in GOALS:
+        raise unknown("goal", goal, GOALS)
+    if goal and not attack.any_goal:
+        raise InputError(f"{plain} seeks any wrong answer, and takes no goal. Use margin@{goal}.")
+    return replace(attack, name=name, goal=GOALS[goal]) if goal else attack
+
+
+def is_from_library(name: str) -> bool:
+    return name.partition(":")[0] in LIBRARIES

@@ -1,0 +1,66 @@
+"""A gradient round the whole of a model's preprocessing, whatever it does (BPDA, Athalye et al. 2018).
+
+The backward pass takes the preprocessing for the resizing and mixing of channels that fits it best. So it
+needs no torch inside: a JPEG codec, NumPy or a median filter will do.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_layer, with_gradient_of
+
+_EXPLAINED = 0.25  # of an entry's variance; below this it is no version of the image
+_RIDGE = 1e-6  # a grey image stored as RGB has channels that are all the same
+
+
+@dataclass(frozen=True, eq=False)
+class Bypass:
+    mixes: tuple[Tensor | None, ...]
+    """[C', C] for each entry in turn, or None for one that is left alone."""
+
+
+class Entries(CallInterceptor):
+    """An *entry* is the input of the first layer, and of any later one of its shape, as in an ensemble."""
+
+    def __init__(self, x: Tensor, bypass: Bypass | None = None) -> None:
+        super().__init__()
+        self._x, self._mixes = x, bypass.mixes if bypass else ()
+        self._shape: torch.Size | None = None
+        self.seen: list[Tensor] = []
+
+    def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_layer(name, args) and isinstance(args[0], Tensor):
+            self._shape = self._shape or args[0].shape
+            if args[0].shape == self._shape and (image := self._as_image(args[0])) is not None:
+                mix = self._mixes[len(self.seen)] if len(self.seen) < len(self._mixes) else None
+                self.seen.append(image)
+                if mix is not None and len(mix) == image.shape[1]:
+                    with torch.inference_mode(False), torch.enable_grad():
+                        fitted = torch.einsum("oc,bchw->bohw", mix, _resized(self._x, image))
+                        args = (with_gradient_of(fitted.to(image).reshape(self._shape), args[0]), *args[1:])
+        return func(*args, **kwargs)
+
+    def _as_image(self, entry: Tensor) -> Tensor | None:
+        if entry.ndim == 4 and len(entry) == len(self._x):
+            return entry
+        return entry.reshape(self._x.shape) if entry.numel() == self._x.numel() else None
+
+
+def _resized(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.shape[2:] == like.shape[2:] else F.interpolate(x, like.shape[2:], mode="bilinear")
+
+
+def fit_bypass(x: Tensor, entries: list[Tensor]) -> Bypass | None:
+    mixes = tuple(_fit(x.detach(), entry.detach()) for entry in entries)
+    return Bypass(mixes) if any(mix is not None for mix in mixes) else None
+
+
+def _fit(x: Tensor, entry: Tensor) -> Tensor | None:
+    given, made = (part.transpose(0, 1).flatten(1).cpu().double() for part in (_resized(x, entry), entry))
+    given, made = given - given.mean(1, keepdim=True), made - made.mean(1, keepdim=True)
+    mix = made @ given.T @ torch.linalg.pinv(given @ given.T, rtol=_RIDGE, hermitian=True)
+    return mix.to(x) if (mix @ given).square().sum() > _EXPLAINED * made.square().sum() else None

@@ -1,0 +1,91 @@
+"""Gradients through the calls that have none. The forward values stay as they are."""
+
+import contextlib
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_live, with_gradient_of
+
+Passage = Literal["steps", "gates"]
+_LEAK = 0.01  # small enough to leave a gradient that exists as it is; signed steps still follow it where none does
+_LEAVING = ("numpy", "array")
+_STEPS = ("round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "bernoulli", "detach", "data")
+_DIVISIONS = ("floor_divide", "floordiv", "ifloordiv")
+_CASTS = ("to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double", "half", "bfloat16")
+_CLAMPS = (
+    *("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6", "hardsigmoid"),
+    *("sigmoid", "special_expit", "tanh", "erf", "special_erf", "special_ndtr", "atan", "arctan", "softsign"),
+)
+_COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
+
+
+class StraightThrough(CallInterceptor):
+    """Overrides ``no_grad`` and ``inference_mode``, and passes gradients through what ``passages`` names.
+
+    *steps* are rounding, signs, detaching and casts to integers. *gates* are clamps, squashing functions and
+    comparisons: honest networks are full of them, so their repair is tried apart.
+    """
+
+    def __init__(self, passages: tuple[Passage, ...] = ()) -> None:
+        super().__init__()
+        self.passages = passages
+        self.met: set[Passage] = set()
+        self._shadows: dict[Tensor, Tensor] = {}
+        """For an integer or boolean tensor, the live floats that it stands for."""
+
+    def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        first = args[0] if args else None
+        if not isinstance(first, Tensor | list | tuple):
+            return func(*args, **kwargs)
+        with torch.inference_mode(False), torch.enable_grad():
+            if isinstance(first, Tensor) and first in self._shadows:
+                return self._follow(name, func, args, kwargs)
+            if not is_live(first):
+                return func(*args, **kwargs)
+            if name in _LEAVING:
+                return func(args[0].detach(), *args[1:], **kwargs)
+            return self._pass(name, func, args, kwargs)
+
+    def _opens(self, passage: Passage) -> bool:
+        self.met.add(passage)
+        return passage in self.passages
+
+    def _pass(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source, rest = args[0], args[1:]
+        other = rest[0] if rest else kwargs.get("other")
+        if name in _STEPS and self._opens("steps"):
+            lender, values = source, func(source.detach().clone(), *rest, **kwargs)
+        elif (name in _DIVISIONS or kwargs.get("rounding_mode")) and self._opens("steps"):
+            lender, values = source / other, func(source.detach().clone(), *rest, **kwargs)
+        elif name in _CLAMPS and self._opens("gates"):
+            values = func(source.clone(), *rest, **kwargs)
+            lender = values + _LEAK * source
+        else:
+            values = func(*args, **kwargs)
+            if name in _COMPARISONS and self._opens("gates"):
+                self._shadows[values] = _COMPARISONS[name] * (source - other)
+            elif name in _CASTS and isinstance(values, Tensor) and not is_live(values) and self._opens("steps"):
+                self._shadows[values] = source
+            return values
+        repaired = with_gradient_of(lender, values)
+        in_place = func.__name__.endswith("_") and not func.__name__.startswith("_")
+        return source.copy_(repaired) if in_place or kwargs.get("inplace") else repaired
+
+    def _follow(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Do the same to the shadow, until the values are floats again."""
+        shadow, values = self._shadows[args[0]], func(*args, **kwargs)
+        if not isinstance(values, Tensor) or is_live(values):
+            return values
+        if name in _DIVISIONS:
+            shadow = shadow / args[1]
+        elif name not in _CASTS:
+            with contextlib.suppress(RuntimeError, TypeError, IndexError):  # such as a bitwise operation
+                shadow = func(shadow.clone(), *args[1:], **kwargs)
+        if not is_live(shadow) or shadow.shape != values.shape:
+            return values
+        if values.is_floating_point():
+            return with_gradient_of(shadow.to(values), values)
+        self._shadows[values] = shadow
+        return values

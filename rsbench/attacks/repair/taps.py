@@ -1,0 +1,65 @@
+"""ModelSpec, or replacing, the tables of scores that a forward pass makes on its way to the output."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_layer
+
+
+class Tap(NamedTuple):
+    """The ``number``-th result of shape [B, width] that calls of ``function`` gave. It holds for any B."""
+
+    function: str
+    width: int
+    number: int
+
+
+class Taps(CallInterceptor):
+    """Keeps the ``wanted`` taps, or all. ``swap(tap, result)`` gives what the model is to go on with."""
+
+    def __init__(
+        self,
+        batch: int,
+        wanted: Collection[Tap] | None = None,
+        swap: Callable[[Tap, Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self._batch, self._wanted, self._swap = batch, wanted, swap
+        self._counts: Counter[tuple[str, int]] = Counter()
+        self.results: dict[Tap, Tensor] = {}
+        self.layers: list[Tap] = []
+        """The taps that learned weights made."""
+        self.features: Tensor | None = None
+        """The input of the latest dense layer."""
+
+    def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if not self._is_table(result):
+            return result
+        width = max(result.shape[1:])
+        tap = Tap(name, width, self._counts[name, width])
+        self._counts[name, tap.width] += 1
+        if name == "linear" and args:
+            self.features = args[0].flatten(1)
+        if is_layer(name, args):
+            self.layers.append(tap)
+        if self._wanted is None or tap in self._wanted:
+            self.results[tap] = result.flatten(1).clone()  # the model may go on to change it in place
+            return self._swap(tap, result.flatten(1)).view_as(result) if self._swap else result
+        return result
+
+    def _is_table(self, result: Any) -> bool:
+        """[B, width], but for axes of length 1, such as a convolutional head leaves."""
+        fits = isinstance(result, Tensor) and result.ndim >= 2 and len(result) == self._batch
+        return fits and result.is_floating_point() and result.numel() == self._batch * max(result.shape[1:])
+
+
+def with_features(forward: Callable[[Tensor], Tensor], x: Tensor, wanted: bool) -> tuple[Tensor, Tensor | None]:
+    """(``forward(x)``, the input of its last dense layer)."""
+    if not wanted:
+        return forward(x), None
+    with Taps(len(x), ()) as taps:
+        return forward(x), taps.features

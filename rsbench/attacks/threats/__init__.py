@@ -1,0 +1,17 @@
+"""The norms by name. No other file compares a norm's name."""
+
+from rsbench.attacks.threats.base import Threat
+from rsbench.attacks.threats.l2 import L2
+from rsbench.attacks.threats.linf import Linf
+from rsbench.core.errors import unknown
+
+NORMS: dict[str, type[Threat]] = {
+    "linf": Linf,
+    "l2": L2,
+}
+
+
+def find_norm(name: str) -> type[Threat]:
+    if name not in NORMS:
+        raise unknown("norm", name, NORMS)
+    return NORMS[name]

@@ -1,0 +1,133 @@
+"""What an attacker may do to an input: a norm, a radius ε, and the domain of the data. Inputs are [B, ...]."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from rsbench.core.compute import as_float64
+from rsbench.core.domain import TOLERANCE, Domain
+
+
+@dataclass(frozen=True)
+class Threat(ABC):
+    """The ball round each input of a batch, with a radius of its own. Each norm is a subclass."""
+
+    symbol: ClassVar[str]
+    """Its name in tables and figures."""
+    default_grid: ClassVar[str]
+    default_eps: ClassVar[str]
+    """Of the audit."""
+    training_eps: ClassVar[dict[str, float]] = {}
+    """The default of adversarial training, for ``grey``, ``colour`` and ``table`` data."""
+    order: ClassVar[float | None] = None
+    """The p of an Lp norm, as torchattacks and ART are told it."""
+
+    origin: Tensor
+    radius: Tensor
+    """[B, 1, ...]."""
+    domain: Domain
+
+    @staticmethod
+    @abstractmethod
+    def distance(offsets: Tensor) -> Tensor:
+        """[B]: the size of each perturbation."""
+
+    @abstractmethod
+    def project(self, points: Tensor) -> Tensor:
+        """The allowed points nearest to ``points``."""
+
+    @abstractmethod
+    def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
+        """The step of length 1, in this norm, that raises a linear function most from ``points``."""
+
+    @abstractmethod
+    def random_point(self, generator: torch.Generator) -> Tensor:
+        """A random draw from the ball, moved into the domain."""
+
+    @classmethod
+    def objection(cls, eps: float) -> str:
+        """Why this ε makes no sense, if it does not."""
+        return ""
+
+    def square_start(self, generator: torch.Generator) -> Tensor:
+        """The first point of Square Attack, which sees all inputs as [B, C, H, W]."""
+        return self.random_corner(generator)
+
+    def square_step(self, points: Tensor, side: int, generator: torch.Generator) -> Tensor:
+        """``points`` with one square of the perturbation drawn again."""
+        window, trial = random_window(points, side, generator), points.clone()
+        trial[window] = self.random_corner(generator)[window]
+        return self.project(trial)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return replace(self, origin=self.origin[rows], radius=self.radius[rows])
+
+    def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
+        """One projected step uphill, of ``size`` times the radius."""
+        return self.project(torch.addcmul(points, self.radius, self.steepest(gradient, points), value=size))
+
+    def random_corner(self, generator: torch.Generator) -> Tensor:
+        """A random extreme point of the ball, moved into the domain."""
+        signs = torch.randint(2, self.origin.shape, generator=generator, dtype=torch.uint8)
+        return self.step(self.origin, signs.to(self.origin) * 2 - 1, 1.0)
+
+
+@dataclass(frozen=True)
+class ThreatGrid:
+    """One norm at several exact ε, which ascend. A *level* is a place among them."""
+
+    norm: type[Threat]
+    eps: tuple[Fraction, ...]
+    domain: Domain = field(default_factory=Domain)
+
+    def __len__(self) -> int:
+        return len(self.eps)
+
+    def at(self, *eps: Fraction) -> Self:
+        return replace(self, eps=tuple(sorted(set(eps))))
+
+    def widest(self, shape: tuple[int, ...]) -> float:
+        """The ε at which a ball holds the whole domain."""
+        return float(self.norm.distance(self.domain.span(shape)[None]))
+
+    def around(self, x: Tensor, levels: Tensor | int = -1) -> Threat:
+        radii = x.new_tensor([*map(float, self.eps)])[levels].expand(len(x))
+        return self.norm(x, per_sample(radii, x), self.domain.like(x))
+
+    def contains(self, points: Tensor, x: Tensor, levels: Tensor | int = -1) -> Tensor:
+        """[B] bool, measured in float64. A point with a NaN is never inside."""
+        domain, distance = self.domain.like(x), self.norm.distance(as_float64(points) - as_float64(x))
+        radii = distance.new_tensor([*map(float, self.eps)])[torch.as_tensor(levels, device=distance.device)]
+        in_domain = (points.clamp(domain.low, domain.high) == points).flatten(1).all(1)
+        return in_domain & (distance <= radii + TOLERANCE).to(x.device)
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """[B] as [B, 1, ...], to broadcast against the batch ``like``."""
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def squared_length(batch: Tensor) -> Tensor:
+    return batch.square().sum(tuple(range(1, batch.ndim)), keepdim=True)
+
+
+def unit_length(batch: Tensor) -> Tensor:
+    """Each sample scaled to an L2 length of 1, however tiny or huge it is. Zero stays zero."""
+    largest = batch.abs().amax(tuple(range(1, batch.ndim)), keepdim=True)
+    batch = batch / largest.masked_fill(largest == 0, 1)
+    return batch / squared_length(batch).sqrt().clamp_min(1)
+
+
+def random_signs(images: Tensor, width: int, generator: torch.Generator) -> Tensor:
+    """[B, C, 1, width] of ±1."""
+    return torch.randint(2, (*images.shape[:2], 1, width), generator=generator).to(images) * 2 - 1
+
+
+def random_window(images: Tensor, side: int, generator: torch.Generator) -> tuple[slice, ...]:
+    """One square for the whole batch, so that changing it is a few operations on slices."""
+    top, left = (int(torch.randint(size - side + 1, (), generator=generator)) for size in images.shape[2:])
+    return slice(None), slice(None), slice(top, top + side), slice(left, left + side)

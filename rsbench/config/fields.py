@@ -1,0 +1,83 @@
+"""How a setting is declared, and the forms in which its value may be typed."""
+
+import csv
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+
+from rsbench.core.choices import MAX_SIDE
+from rsbench.core.errors import InputError
+
+
+class Section(BaseModel):
+    """Settings that belong together. Users see them all in one flat list."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+def setting(default: Any, metavar: str, text: str, **limits: Any) -> Any:
+    """A field that is also a flag. A ``metavar`` that ends in ``...`` makes the flag repeatable."""
+    value = {"default_factory" if callable(default) else "default": default}
+    return Field(**value, title=metavar, description=text, **limits)
+
+
+def _items(value: Any) -> Any:
+    """One value, a list, text with commas, or a list of such texts, as one flat list."""
+    values = value if isinstance(value, list | tuple | range) else [value]
+    parts = (part for item in values for part in (_split(item) if isinstance(item, str) else [item]))
+    return [part.strip() if isinstance(part, str) else part for part in parts]
+
+
+def _split(text: str) -> list[str]:
+    """At commas, but for those in a path and those between a library attack's options."""
+    is_path = os.path.exists(text) or os.path.isfile(text.rpartition(":")[0])  # noqa: PTH110, PTH113
+    return [text] if is_path else re.split(r",(?![^()]*\))", text)
+
+
+def distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+def _class_lists(value: Any) -> Any:
+    """Each set is a list of classes, or text such as ``cat,dog`` or ``"cat, wild",dog``."""
+    sets = value if isinstance(value, list | tuple) else [value]
+    lists = [s if isinstance(s, list | tuple) else next(csv.reader([str(s)], skipinitialspace=True)) for s in sets]
+    return [[str(name) for name in names] for names in lists]
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path | int) else value
+
+
+def _minutes(value: Any) -> Any:
+    """Minutes as they are, or Slurm's ``[days-]hours:minutes:seconds``."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(value))):
+        return value
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return (24 * days + hours) * 60 + minutes + (seconds > 0)
+
+
+def with_underscores(values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    settings = {key.replace("-", "_"): value for key, value in values.items()}
+    if len(settings) < len(values):
+        raise InputError(f"{where} gives one setting twice, with - and with _. Keep one.")
+    return settings
+
+
+Listed = BeforeValidator(_items)
+Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+Line = Annotated[Text, Field(pattern=r"^[^\x00-\x1f]+$")]
+Grid = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, _items(value))))]
+Names = Annotated[tuple[str, ...], Listed, AfterValidator(distinct), Field(min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])]
+ClassLists = Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_class_lists)]
+Minutes = Annotated[PositiveInt, BeforeValidator(_minutes)]
+Size = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=MAX_SIDE)], ...],
+    BeforeValidator(lambda value: _items(re.sub("[x×]", ",", value) if isinstance(value, str) else value)),
+    Field(min_length=1, max_length=2),
+]

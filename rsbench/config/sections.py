@@ -1,0 +1,237 @@
+"""Every setting, with its default, its checks and its help. Flags, files and Python keywords share these names.
+
+None means that the default depends on the data or on other settings.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    model_validator,
+)
+
+from rsbench.config.fields import (
+    ClassLists,
+    Grid,
+    Line,
+    Listed,
+    Minutes,
+    Names,
+    Section,
+    Size,
+    Text,
+    Texts,
+    distinct,
+    setting,
+    with_underscores,
+)
+from rsbench.core.choices import MAX_SIDE, Augmentation, Effort, Interpolation, Kind, NoiseKind, OptimiserName
+
+_Output = Literal[
+    "logits", "probs", "log-probs", "alpha", "evidence", "belief", "mass",
+    "pre-evidence:softplus", "pre-evidence:relu", "pre-evidence:exp", "pre-evidence:elu",
+]  # fmt: skip
+_Percent = Annotated[float, Field(gt=0, le=100), AfterValidator(lambda value: value / 100 if value > 1 else value)]
+_Seeds = Annotated[tuple[NonNegativeInt, ...], Listed, AfterValidator(distinct), Field(min_length=1)]
+_Method = Literal["umap", "tsne", "confusion", "umap+confusion", "tsne+confusion"]
+_Weights = Annotated[tuple[NonNegativeFloat, ...], Listed, Field(min_length=3, max_length=3)]
+_Means = Annotated[tuple[float, ...], Listed]
+_Scales = Annotated[tuple[PositiveFloat, ...], Listed]
+
+
+def kind_of(given: Mapping[str, Any]) -> Kind:
+    return "text" if given.get("text") else "table" if given.get("target") else "image"
+
+
+def _by_kind(**defaults: Any) -> Callable[[dict[str, Any]], Any]:
+    return lambda given: defaults[kind_of(given)]
+
+
+def _usual_rate(given: dict[str, Any]) -> float:
+    afresh = 0.02 if given.get("optimiser") == "muon" else 1e-3
+    return 3e-5 if given.get("text") else 1e-4 if given.get("pretrained") else afresh
+
+
+class Data(Section):
+    data: Text = setting(
+        "digits",
+        "NAME|PATH",
+        "A name from 'rsbench list', an .npz or .csv file, or a folder of class folders. Default: digits.",
+    )
+    data_root: Text = setting("data", "DIR", "Where named data sets are downloaded to. Default: data.")
+    limit: int | None = setting(None, "N", "Use only the first N test samples.", gt=0)
+    samples: Text | None = setting(None, "FILE", "A list of the test images to use, one a line.")
+    cache: Text | None = setting(None, "DIR", "For a large folder's decoded images. Default: cache/ in --out.")
+    target: Text | None = setting(None, "COLUMN", "For a .csv file: the column of the classes.")
+    text: Text | None = setting(None, "COLUMN", "For a .csv file of texts: their column.")
+    ignore: Texts = setting((), "COLUMN...", "For a table: a column that is not a feature.")
+    decimal: Literal[".", ","] | None = setting(None, ".|,", "For a table: its decimal mark, if that is unclear.")
+    max_tokens: int = setting(128, "N", "How many tokens of each text are read. Default: 128.", ge=4, le=2**15)
+    test_share: float | None = setting(None, "SHARE", "Held out if there is no test split. Default: 0.2.", gt=0, lt=1)
+    split: int = setting(0, "K", "The seed that chooses that test split. Default: 0.", ge=0, lt=2**32)
+    splits: int | None = setting(None, "N", "Repeat on N such splits, and report the mean and deviation.", gt=0)
+
+
+class ImageFiles(Section):
+    resize: Size | None = setting(None, "N|HxW", "Of image files: the shorter side, or the size. Default: the model's.")
+    crop: Size | None = setting(None, "N|HxW", "The centre that is kept after --resize. Default: as --resize.")
+    interpolation: Interpolation | None = setting(None, "NAME", "nearest, bilinear (default), bicubic or lanczos.")
+    classes: Text | None = setting(None, "FILE", "The class of each of the model's outputs, one a line.")
+
+
+class InputsAndOutputs(Section):
+    """How a user's trained model is fed and read: settings of a run, and of each model that it lists."""
+
+    weights_key: Text | None = setting(None, "KEY", "Which weights, if the checkpoint has several, such as ema.")
+    mean: _Means | None = setting(None, "R,G,B", "Subtracted from the pixels before your model sees them.")
+    std: _Scales | None = setting(None, "R,G,B", "What the pixels are then divided by.")
+    input_size: Size | None = setting(None, "N|HxW", "Images are resized to this inside your model, after the attack.")
+    output: _Output | None = setting(
+        None,
+        "KIND",
+        "What your model returns: logits, probs, log-probs, alpha, evidence, pre-evidence:relu|softplus|exp|elu, "
+        "belief or mass. Default: logits or probs, whichever its outputs look like.",
+    )
+    output_key: Text | None = setting(None, "KEY", "The name or position of the class scores among several outputs.")
+    focal_sets: Text | None = setting(None, "FILE", "For belief and mass: a JSON file of each output's classes.")
+    threshold: float | None = setting(None, "P", "With one output: class 1 is above this. Default: 0.5.", gt=0, lt=1)
+    loss: Text | None = setting(None, "FILE.py:function", "Your model's loss(outputs, labels), for pgd-own.")
+    expect_clean: _Percent | None = setting(None, "A", "Stop unless the clean accuracy is this, as 0.93 or 93.")
+
+
+class ExternalModel(InputsAndOutputs):
+    weights: Text | None = setting(None, "FILE", "For your own model: a .safetensors file or a PyTorch checkpoint.")
+
+
+class ExternalModelConfig(InputsAndOutputs, ImageFiles):
+    """One of ``[[models]]``."""
+
+    factory: Text
+    name: Text | None = None
+    arguments: dict[str, JsonValue] = {}
+    weights: Texts = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled_as_flags(cls, values: Any) -> Any:
+        return with_underscores(values, "[[models]]") if isinstance(values, Mapping) else values
+
+
+class Models(Section):
+    model: Names | None = setting(
+        None,
+        "NAMES...",
+        "From 'rsbench list' (default: cnn, rsnn, rsnn-mass, bnn, lb-bnn, ensemble, edl), or your own trained "
+        "model as FILE.py:factory, package.module:factory, timm:NAME or hf:NAME.",
+    )
+    models: tuple[ExternalModelConfig, ...] = ()
+    competitor: Names | None = setting(None, "FILE.py...", "A method of your own, to train beside ours.")
+    seeds: _Seeds = setting((0,), "0,1,2", "Training and attacks are repeated for each. Default: 0.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "auto|cpu|cuda|mps", "Default: auto.")
+    batch_size: int | None = setting(None, "N", "It halves when memory runs out. Default: 128 (GPU: 256).", gt=0)
+
+
+class Budgeting(Section):
+    method: _Method = setting(
+        "umap+confusion",
+        "NAME",
+        "What ranks the focal sets: umap, tsne, confusion, umap+confusion (default) or tsne+confusion.",
+    )
+    sets: int | None = setting(None, "K", "Focal sets of two or more classes. Default: twice the classes.", ge=0)
+    extractor: str = setting("cnn", "cnn|timm:NAME", "The network whose features are used to choose the focal sets.")
+    add_set: ClassLists = setting((), "cat,dog...", "A focal set to add to the K chosen ones.")
+
+
+class Training(Section):
+    backbone: str | None = setting(
+        None,
+        "NAME",
+        "small-cnn, tiny-cifar, fast-cifar, resnet18 to resnet152, timm:NAME, mlp, or for text hf:NAME. Default: "
+        "fast-cifar for colour images, small-cnn for grey ones, mlp for tables, a small BERT for text.",
+    )
+    backbone_size: int | None = setting(None, "N", "Resize images to this inside the competitors.", ge=1, le=MAX_SIDE)
+    pretrained: bool = setting(False, "", "Start a timm backbone from its published weights.")
+    epochs: int = setting(_by_kind(image=30, table=100, text=10), "N", "Default: 30; tables 100, text 10.", gt=0)
+    train_limit: int | None = setting(None, "N", "Train on only the first N samples.", gt=0)
+    train_batch_size: int = setting(
+        _by_kind(image=128, table=32, text=16), "N", "Default: 128; tables 32, text 16.", ge=2
+    )
+    optimiser: OptimiserName = setting("adam", "adam|sgd|muon", "Default: adam. sgd has a momentum of 0.9.")
+    bfloat16: bool = setting(False, "", "Train in mixed precision on a CPU too.")
+    learning_rate: PositiveFloat = setting(
+        _usual_rate, "RATE", "Default: 0.001; muon 0.02, pretrained 1e-4, text 3e-5."
+    )
+    cooldown: float = setting(
+        0.25, "SHARE", "Of training, at whose end the rate falls to 0. Default: 0.25.", ge=0, le=1
+    )
+    weight_decay: NonNegativeFloat = setting(0.0, "RATE", "Default: 0.")
+    augment: Augmentation | None = setting(None, "none|shift|shift+flip", "Default: shift for colour, else none.")
+    label_noise: float = setting(0.0, "SHARE", "Make this share of the training labels wrong. Default: 0.", ge=0, lt=1)
+    noise_kind: NoiseKind = setting("uniform", "uniform|asymmetric", "They become any class (default), or the next.")
+    outliers: Text | None = setting(None, "NAME|PATH", "Data of none of the classes, for prior-net to train on.")
+    options: dict[str, dict[str, Any]] = {}
+
+
+class Threat(Section):
+    norm: str = setting("linf", "NAME", "How a perturbation is measured: linf (default) or l2.")
+    effort: Effort = setting("standard", "quick|standard|thorough", "Of adaptive and the attacks on uncertainty.")
+    draws: int = setting(16, "N", "A random model answers with the mean of N draws. Default: 16.", ge=1, le=1024)
+    shard_size: int = setting(500, "N", "Results are saved after every N test samples. Default: 500.", gt=0)
+    save_adversarial: bool = setting(False, "", "Keep every adversarial example, for 'rsbench verify'.")
+
+
+class Search(Section):
+    steps: int = setting(10, "N", "The steps of pgd, margin and transfer. Default: 10.", ge=1, le=100_000)
+    queries: int = setting(500, "N", "The queries of square, at each ε. Default: 500.", ge=1, le=1_000_000)
+    surrogate: Text | None = setting(None, "MODEL", "The model that transfer attacks. Default: a separate cnn.")
+
+
+class Sweep(Section):
+    eps: Grid | None = setting(
+        None,
+        "GRID",
+        "On pixels in [0, 1]: 8/255, a list, A:B:STEP, or A:B for seven points. Default: 0:0.05 (0:0.5 in L2).",
+    )
+    attack: Names | None = setting(
+        None,
+        "NAMES...",
+        "fgsm, pgd-published, pgd-own, pgd, margin, square, transfer, noise, adaptive (default: all nine); "
+        "'torchattacks:NAME(option=value)'; art:NAME; or your own function(model, x, y, eps) as FILE.py:function.",
+    )
+
+
+class Audit(Section):
+    audit_eps: Grid | None = setting(None, "E", "The ε of the audit. Default: the run's largest, else 8/255 (L2: 0.5).")
+    audit_limit: int | None = setting(None, "N", "The test samples of the audit. Default: the first 500.", gt=0)
+
+
+class Rejection(Section):
+    score: Names | None = setting(None, "NAMES...", "Uncertainty scores, such as entropy. Default: all that apply.")
+    accept: float = setting(0.95, "SHARE", "Thresholds accept this much validation data. Default: 0.95.", gt=0, le=1)
+    validation: Text | None = setting(None, "NAME|PATH", "Labelled images to set thresholds on, unseen in training.")
+
+
+class Uncertainty(Rejection):
+    ood: Names | None = setting(None, "NAME|PATH...", "Out-of-distribution samples, as for --data; no labels needed.")
+    coverage: float = setting(0.95, "SHARE", "How often a conformal set holds the class. Default: 0.95.", gt=0, lt=1)
+    tau: float = setting(0.5, "U", "An evidential model rejects above this vacuity. Default: 0.5.", gt=0, lt=1)
+    joint_weights: _Weights = setting((1, 1, 1), "A,B,C", "Weights of an evidential model's joint score. Default: 1.")
+    uncertainty_eps: Grid | None = setting(None, "GRID", "Of the attacks on uncertainty, or 0. Default: the run's.")
+    uncertainty_limit: int | None = setting(None, "N", "Test and OoD samples. Default: 1,000 under attack.", gt=0)
+
+
+class Execution(Section):
+    executor: Literal["local", "slurm"] = setting("local", "local|slurm", "Where the work runs. Default: local.")
+    workers: int | None = setting(None, "N", "Local processes. Default: one for each GPU.", ge=1, le=256)
+    cpus: int | None = setting(None, "N", "Threads of each worker. Default: an equal share; Slurm 1.", ge=1, le=1024)
+    partition: Line | None = setting(None, "NAME", "The Slurm partition.")
+    time: Minutes = setting(240, "MINUTES|H:MM:SS", "A Slurm job's limit, at which it requeues. Default: 4 hours.")
+    gpus: Text | None = setting(None, "[TYPE:]1", "A GPU for each Slurm job.", pattern=r"^([\w.-]+:)?1$")
+    memory: Text | None = setting(None, "SIZE", "Of each Slurm job, such as 16G.", pattern=r"^\d+[KMGT]B?$")
+    sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], bool | Line] = {}

@@ -1,0 +1,130 @@
+"""All the settings of a run, and the reading of a settings file."""
+
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError, create_model
+
+from rsbench.attacks.context import AttackConfig
+from rsbench.attacks.threats import find_norm
+from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.config.fields import Section, with_underscores
+from rsbench.config.sections import (
+    Audit,
+    Budgeting,
+    Data,
+    Execution,
+    ExternalModel,
+    ExternalModelConfig,
+    ImageFiles,
+    Models,
+    Search,
+    Sweep,
+    Threat,
+    Training,
+    Uncertainty,
+    kind_of,
+)
+from rsbench.core.choices import Kind
+from rsbench.core.errors import InputError, summary, unknown
+from rsbench.core.grid import parse_grid
+from rsbench.models.backbones import check_fits
+from rsbench.models.external.factory import is_external
+
+_MAX_FILE_BYTES = 2**20
+FOR_ONE_MODEL = tuple(name for name in ExternalModel.model_fields if name != "expect_clean")
+_ONLY_FOR = {
+    "image": ("pretrained", "backbone_size", "validation", "resize", "crop", "interpolation", "augment", "extractor"),
+    "table": ("ignore", "decimal"),
+}
+ADDED_SECTIONS: list[type[Section]] = []
+"""Those that stages declare in their own files."""
+
+
+class Settings(
+    Execution, Uncertainty, Audit, Sweep, Search, Threat, Training, Budgeting, ExternalModel, Models, ImageFiles, Data
+):
+    """Fields are checked from the last base to the first, so the defaults of training can depend on the data."""
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(vars(self))
+
+    @property
+    def attack_config(self) -> AttackConfig:
+        return AttackConfig(self.steps, self.queries, self.effort)
+
+    def grid(self, text: str | None = None) -> ThreatGrid:
+        """That of ``text``, by default the run's own."""
+        norm = find_norm(self.norm)
+        eps = parse_grid(next(t for t in (text, self.eps, "0" if self.text else norm.default_grid) if t is not None))
+        for why in filter(None, (norm.objection(float(value)) for value in reversed(eps))):
+            raise InputError(f"{why}.")
+        return ThreatGrid(norm, eps)
+
+
+def settings_type() -> type[Settings]:
+    return _extended(*ADDED_SECTIONS) if ADDED_SECTIONS else Settings
+
+
+@cache
+def _extended(*added: type[Section]) -> Any:
+    return create_model("Settings", __base__=(*added, Settings))
+
+
+def explain(error: ValidationError, known: Mapping[str, object], prefix: str = "") -> InputError:
+    """The first of pydantic's complaints, as one plain message."""
+    problem = error.errors()[0]
+    name, *inside = problem["loc"]
+    if name == "models" and len(inside) > 1:
+        (_, name, *_), known, prefix = inside, ExternalModelConfig.model_fields, "models."
+    if problem["type"] == "missing":
+        return InputError(f"Each of [[models]] needs a {name}.")
+    name = str(name)
+    if problem["type"] == "extra_forbidden":
+        return unknown("setting", prefix + name, [prefix + key for key in known] or ["(this model has none)"])
+    shown = prefix + name if prefix else f"--{name.replace('_', '-')}"
+    return InputError(f"{shown} cannot be {problem['input']!r}. {problem['msg']}.")
+
+
+def checked_settings(values: Mapping[str, Any]) -> Settings:
+    try:
+        return settings_type()(**values)
+    except ValidationError as error:
+        raise explain(error, settings_type().model_fields) from None
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """A TOML file's settings. Keys may be spelled as flags are, with hyphens."""
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than 1 MiB, the limit for a settings file. Is it the right file?")
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(
+            f"Cannot read the settings file {path} ({summary(error)}). It must be TOML saved as UTF-8, "
+            'with lines such as eps = "0:0.05".'
+        ) from error
+    return with_underscores(values, str(path))
+
+
+def check_kind(settings: Settings) -> None:
+    """Refuses the settings that do not go with images, tables or texts."""
+    kind = settings.kind
+    if settings.text and not settings.target:
+        raise InputError("--text also needs --target, the column that holds the classes.")
+    lacks_target = not settings.target and settings.data.lower().endswith((".csv", ".tsv", ".gz"))
+    for name in (name for own, names in _ONLY_FOR.items() for name in names if own != kind and not lacks_target):
+        if getattr(settings, name) not in (Settings.model_fields[name].default, "none"):
+            raise InputError(f"--{name.replace('_', '-')} does not apply to {kind} data. Leave it out.")
+    if settings.backbone and settings.target:
+        check_fits(settings.backbone, kind)
+    if kind != "image" and (
+        settings.models or any(map(is_external, (*(settings.model or ()), settings.surrogate or "")))
+    ):
+        raise InputError(
+            f"A trained model of your own must take images. On {kind} data, have rsbench train it with --competitor."
+        )

@@ -1,0 +1,179 @@
+"""Running users' Python code, and hashing it so that an edit makes stored results stale."""
+
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import io
+import logging
+import pickle
+import sys
+import sysconfig
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from modulefinder import ModuleFinder
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+
+from rsbench.core.compute import is_out_of_memory
+from rsbench.core.digest import digest
+from rsbench.core.errors import InputError, summary, unknown
+from rsbench.core.seeds import seeded
+
+log = logging.getLogger(__name__)
+_users_modules: set[str] = set()
+_folders: list[Path] = []
+
+
+def load_module(where: str, flag: str) -> ModuleType:
+    """``where`` is ``FILE.py`` or ``package.module``."""
+    is_file = where.endswith(".py")
+    if is_file and not Path(where).is_file():
+        raise InputError(f"The {flag} file {where} does not exist. Check the path in --{flag}.")
+    folders = [Path(where).absolute().parent] * is_file + [Path.cwd()]
+    with importing_from(folders), users_code(f"Importing {where}"), seeded(0):
+        return _run_file(Path(where)) if is_file else importlib.import_module(where)
+
+
+def load_function(spec: str, flag: str, forms: str = "FILE.py:function") -> tuple[Callable[..., Any], ModuleType]:
+    """(the function, its module)."""
+    where, _, name = spec.rpartition(":")
+    if not where or not name.isidentifier():
+        raise InputError(f"Cannot read the {flag} {spec!r}. Name its function: {forms}.")
+    home = load_module(where, flag)
+    if not callable(function := getattr(home, name, None)):
+        offered = [key for key, value in vars(home).items() if getattr(value, "__module__", "") == home.__name__]
+        raise unknown(f"function in {where}", name, offered or ["(it defines none)"])
+    return function, home
+
+
+def loaded_sources(home: ModuleType) -> list[str]:
+    """Of a module that was just loaded, and of the user's own modules that it imported."""
+    files = {getattr(sys.modules.get(key), "__file__", None) for key in (home.__name__, *_users_modules)}
+    return sorted(Path(file).read_bytes().hex() for file in files if file and Path(file).is_file())
+
+
+def source_digest(file: Any) -> str:
+    """Read from the code, to find also the user's modules that were loaded earlier or will be inside a function."""
+    finder = ModuleFinder([str(Path(file).absolute().parent), str(Path.cwd())], excludes=["rsbench"])
+    finder.run_script(file)
+    files = [getattr(found, "__file__", None) for found in finder.modules.values()]
+    return digest(sorted(Path(file).read_bytes().hex() for file in files if file))
+
+
+def code_digest(function: Callable[..., Any]) -> str:
+    """Of a callable in memory: its code, and every value and function of the user's that it refers to."""
+    try:
+        _CodePickler(stream := io.BytesIO()).dump(function)
+    except Exception as error:
+        log.warning("%r cannot be hashed (%s), so its stored results are not reused.", function, summary(error))
+        return uuid.uuid4().hex
+    return hashlib.sha256(stream.getvalue()).hexdigest()[:24]
+
+
+class _CodePickler(pickle.Pickler):
+    """Pickle stores functions by name, and tensors with their address. This stores what decides their behaviour."""
+
+    def reducer_override(self, value: Any) -> Any:
+        state: Any
+        if isinstance(value, Tensor):
+            state = digest(value)
+        elif isinstance(value, CodeType):
+            state = value.co_code, value.co_consts, value.co_names
+        elif isinstance(value, ModuleType):
+            file = _file_of(value.__name__)
+            is_users = file.endswith(".py") and not _is_installed(file)
+            state = source_digest(file) if is_users else (value.__name__, str(vars(value).get("__version__")))
+        elif isinstance(value, FunctionType):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            names = _names(value.__code__) if not _is_installed(value.__code__.co_filename) else []
+            used = {name: value.__globals__[name] for name in names if name in value.__globals__}
+            state = value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
+        elif isinstance(value, type) and not _is_installed(_file_of(value.__module__)):
+            own = vars(value).items()
+            state = value.__bases__, {name: part for name, part in own if callable(part) or name[0] != "_"}
+        elif isinstance(value, property | staticmethod | classmethod):
+            state = getattr(value, "fget", None) or getattr(value, "__func__", None)
+        else:
+            return NotImplemented
+        return list, (), [state]
+
+
+def _names(code: CodeType) -> list[str]:
+    return [
+        *code.co_names,
+        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
+    ]
+
+
+def _file_of(module: str) -> str:
+    return (
+        sysconfig.get_path("stdlib")
+        if module in sys.stdlib_module_names
+        else vars(sys.modules.get(module, sys)).get("__file__") or ""
+    )
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith(("<frozen", str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib"))))
+
+
+def _run_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"rsbench_model_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextlib.contextmanager
+def importing_from(folders: list[Path] | None) -> Iterator[None]:
+    """Two users' projects may each have a ``models`` package, and code may have been edited since it was loaded.
+
+    So the last project's modules are forgotten. With no ``folders``, that project goes on.
+    """
+    if folders:
+        for key in _users_modules:
+            sys.modules.pop(key, None)
+        _users_modules.clear()
+        _folders[:] = folders
+    # The folders stay on the path, for imports inside ``forward``.
+    sys.path[:] = dict.fromkeys([*map(str, _folders), *sys.path])
+    importlib.invalidate_caches()
+    before = set(sys.modules)
+    try:
+        # Bytecode is checked by size and whole seconds, which can miss a quick edit; so none is written.
+        with (
+            mock.patch.object(sys, "dont_write_bytecode", True),
+            mock.patch.object(sys, "argv", sys.argv[:1]),
+        ):
+            yield
+    finally:
+        _users_modules.update(key for key in set(sys.modules) - before if _lies_in(key, _folders))
+
+
+def _lies_in(key: str, folders: list[Path]) -> bool:
+    """Whether a module is the project's own. A virtual environment inside the project does not count."""
+    top = key.partition(".")[0]
+    homes = ((folder / top, folder / f"{top}.py") for folder in folders)
+    root = vars(sys.modules.get(top, sys))
+    places = [Path(place) for place in (root.get("__file__"), *root.get("__path__", ())) if place]
+    return top != "rsbench" and any(place in home for home in homes for place in places)
+
+
+@contextlib.contextmanager
+def users_code(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise
+        frames = [f for f in traceback.extract_tb(error.__traceback__)[2:] if Path(f.filename).is_file()]
+        own = [frame for frame in frames if "site-packages" not in frame.filename and "importlib" not in frame.filename]
+        place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+        raise InputError(f"{doing} failed{place} ({summary(error)}). Mend that, and run again.") from error

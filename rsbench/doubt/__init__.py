@@ -1,1 +1,0 @@
-"""Uncertainty: its scores, the attacks that aim at them, and the metrics."""

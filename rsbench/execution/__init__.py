@@ -1,0 +1,1 @@
+"""Where units of work run, and what they are likely to cost. It knows no particular stage."""

@@ -1,0 +1,63 @@
+"""How a user's module is to be fed and read, and the layer that feeds it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rsbench.core.errors import InputError
+from rsbench.models.backbones import Standardise
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+_ALWAYS_RECORDED = ("mean", "std", "output_key")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    output_key: str | None = None
+    output: str | None = None
+    focal_sets: tuple[tuple[int, ...], ...] | None = None
+    """The classes of each output."""
+    threshold: float | None = None
+    input_size: tuple[int, ...] | None = None
+    loss: Loss | None = None
+
+    def recorded(self) -> dict[str, Any]:
+        """For the manifest, and for the key of stored results, which a field that is not set must not change."""
+        values = vars(self) | {"loss": getattr(self.loss, "__name__", type(self.loss).__name__) if self.loss else None}
+        return {name: value for name, value in values.items() if value is not None or name in _ALWAYS_RECORDED}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Without the loss, which decides no answer."""
+        return cls(**{field.name: record.get(field.name) for field in fields(cls) if field.name != "loss"})
+
+
+class InputAdapter(nn.Module):
+    """Resizing, grey to RGB and standardising. They act inside the model, so ε bounds the data's own pixels."""
+
+    def __init__(self, spec: ModelSpec, channels: int, to_rgb: bool = False) -> None:
+        super().__init__()
+        self.to_rgb = channels == 1 and (to_rgb or 3 in (len(spec.mean or ()), len(spec.std or ())))
+        self.size = spec.input_size and (spec.input_size[0], spec.input_size[-1])
+        channels = 3 if self.to_rgb else channels
+        for flag, values in (("--mean", spec.mean), ("--std", spec.std)):
+            if values and len(values) not in (1, channels):
+                raise InputError(
+                    f"{flag} has {len(values)} values for images with {channels} channels. Give 1 or {channels}."
+                )
+            if values and max(values) > 2:
+                raise InputError(
+                    f"{flag} {max(values):g} looks like grey levels, but pixels are in [0, 1]. Divide it by 255."
+                )
+        scaled = spec.mean or spec.std
+        self.standardise = Standardise(spec.mean or [0.0], spec.std or [1.0]) if scaled else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.size and self.size != x.shape[2:]:
+            x = F.interpolate(x, self.size, mode="bilinear", antialias=x.shape[2] > self.size[0])
+        return self.standardise(x.repeat(1, 3, 1, 1) if self.to_rgb else x)

@@ -1,0 +1,146 @@
+"""``rsbench report``: reading run folders back, and merging those that measured the same thing."""
+
+import json
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from rsbench.config.sections import Execution
+from rsbench.core.errors import InputError, summary
+from rsbench.report.paper.data import Example, ReportData, Source
+from rsbench.report.paper.formats import report_files
+from rsbench.report.tables import as_text
+from rsbench.storage import keys
+from rsbench.storage.files import write_atomically
+from rsbench.storage.folder import RunFolder
+from rsbench.storage.store import Store
+
+REPORTED = ("attack", "audit", "uncertainty")
+_TABLES = (
+    *("accuracy", "samples", "clean", "cost", "verdicts", "audit/cost"),
+    *("ood", "calibration", "evidence", "uncertainty/cost"),
+)
+_WORDS = ("dataset", "model", "attack", "ood", "class", "note", "explanation", "remedy")
+_SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
+_EXAMPLES = 3  # of each model
+
+
+def write_report(*folders: str | Path, out: str | Path | None = None, images: bool = True) -> Path:
+    """Write ``report.html`` and ``report/`` into ``out``, by default the only folder. Gives the former's path."""
+    paths = [*dict.fromkeys(Path(folder).resolve() for folder in folders or [out or "runs/digits"])]
+    if len(paths) > 1 and not out:
+        raise InputError("A report of several run folders needs a place of its own. Give --out.")
+    short = len({path.name for path in paths}) == len(paths)
+    sources = [_read(path, path.name if short else str(path), images) for path in paths]
+    _check_comparable(sources)
+    _tell_apart(sources)
+    place = Path(out or (folders[0] if folders else "runs/digits"))
+    files = {place / name: content for name, content in report_files(ReportData(sources)).items()}
+    write_atomically(files)
+    for stale in set(place.glob("report/example_*.png")) - files.keys():
+        stale.unlink()
+    return place / "report.html"
+
+
+def _read(folder: Path, name: str, images: bool) -> Source:
+    opened = RunFolder.finished(folder)
+    stages = {stage: record for stage, record in opened.stages.items() if stage in (*REPORTED, "budget")}
+    if not stages.keys() & set(REPORTED):
+        raise InputError(f"{folder} has nothing to report yet. Run 'rsbench attack', 'audit' or 'uncertainty' in it.")
+    files = [file for stage in stages.values() for file in stage["files"]]
+    try:
+        tables = {table: _table(folder / f"{table}.csv") for table in _TABLES if f"{table}.csv" in files}
+        figures = {Path(file).name: (folder / file).read_bytes() for file in files if file.startswith("figures/")}
+        sets = json.loads((folder / "focal_sets.json").read_bytes()) if "budget" in stages else None
+        source = Source(name, stages, tables, figures, sets)
+        if images and "attack" in stages and "kind" not in stages["attack"]["data"]:
+            source.examples += _examples(opened.store, stages["attack"], _table(folder / "classes.csv"))
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(
+            f"Cannot read the results in {folder} ({summary(error)}). Repeat the run's last command."
+        ) from error
+    return source
+
+
+def _table(path: Path) -> pd.DataFrame:
+    words = dict.fromkeys(_WORDS, str)
+    table = pd.read_csv(path, dtype=words, keep_default_na=False, na_values=[""])
+    for column in table.columns.intersection(_WORDS):
+        table[column] = (
+            table[column].fillna("").map(lambda text: text[1:] if text == as_text(text[1:]) != text[1:] else text)
+        )
+    return table
+
+
+def _examples(store: Store, stage: dict[str, Any], classes: pd.DataFrame) -> Iterator[Example]:
+    """From the first shard, of the attack that was kept with the smallest ε for each image."""
+    for model in pd.DataFrame(stage["models"]).drop_duplicates("name").itertuples():
+        names = classes[classes["model"] == model.name].groupby("label")["class"].first()
+        namespace = keys.of_subject(keys.WITNESSES, model.subjects[0], stage["settings"]["norm"], model.seed)
+        found: dict[int, list[Example]] = {}
+        for entry in store.entries(namespace):
+            columns = (entry.tensors.get(name, ()) for name in ("rows", "levels", "labels", "clean", "points"))
+            for row, level, label, clean, point in zip(*columns, strict=False):
+                if (eps := entry.card["eps"][level]) in stage["eps"]:
+                    example = Example(
+                        model.name, entry.card["attack"], float(Fraction(eps)), names[int(label)], clean, point
+                    )
+                    found.setdefault(int(row), []).append(example)
+        yield from (min(found[row], key=lambda one: (one.eps, one.attack)) for row in sorted(found)[:_EXAMPLES])
+
+
+def _check_comparable(sources: Sequence[Source]) -> None:
+    seen: dict[str, tuple[str, Any]] = {}
+    for source in sources:
+        for name, stage in source.stages.items():
+            facts = {"shape and classes of the data": (stage["data"]["shape"], stage["data"]["classes"])}
+            if name in REPORTED:
+                facts |= {"norm": stage["settings"]["norm"], f"ε grid of the {name} stage": stage["eps"]}
+                facts |= {f"OoD set {ood}": value for ood, value in stage.get("ood", {}).items()}
+                facts[f"test data of the {name} stage (or --limit, or --shard-size)"] = stage["test"]
+            for what, value in facts.items():
+                other, expected = seen.setdefault(what, (source.name, value))
+                if value != expected and other != source.name:
+                    raise InputError(
+                        f"{other} and {source.name} cannot share a report: they differ in the {what}: {expected} "
+                        f"against {value}. Report each by itself, or run them with the same settings."
+                    )
+
+
+def _tell_apart(sources: Sequence[Source]) -> None:
+    """A name in several folders is one model, with more seeds, only if it was made and attacked in the same way."""
+    rows = [
+        (place, stage_name, one["name"], one["seed"], one["key"], json.dumps(_recipe(stage, one), sort_keys=True))
+        for place, source in enumerate(sources)
+        for stage_name, stage in source.stages.items()
+        for one in stage.get("models", ())
+    ]
+    listed = pd.DataFrame(rows, columns=["place", "stage", "name", "seed", "key", "recipe"])
+    for name, own in listed.groupby("name"):
+        if own["place"].nunique() == 1:
+            continue
+        is_one = own.groupby("seed")["key"].nunique().max() == own.groupby("stage")["recipe"].nunique().max() == 1
+        for place in own["place"].unique() if not is_one else ():
+            _rename(sources[place], name, f"{name} ({sources[place].name})")
+    for table in _TABLES:
+        taken: set[tuple[str, int]] = set()
+        for source in (source for source in sources if table in source.tables):
+            who = [*zip(source.tables[table]["model"], source.tables[table]["seed"], strict=True)]
+            source.tables[table] = source.tables[table].loc[[one not in taken for one in who]]
+            taken.update(who)
+
+
+def _recipe(stage: dict[str, Any], model: dict[str, Any]) -> list[Any]:
+    settings = {name: value for name, value in stage["settings"].items() if name not in _SAME_MODEL_DESPITE}
+    return [settings, stage["data"].get("train"), None if "checkpoint" in model else model["key"]]
+
+
+def _rename(source: Source, old: str, new: str) -> None:
+    for table in source.tables.values():
+        table["model"] = table["model"].replace(old, new)
+    for one in (one for stage in source.stages.values() for one in stage.get("models", ()) if one["name"] == old):
+        one["name"] = new
+    source.examples = [one._replace(model=new) if one.model == old else one for one in source.examples]

@@ -1,0 +1,141 @@
+"""The uncertainty stage for people: a summary of its tables, and sentences on what those would hide."""
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from rsbench.report.statistics import is_collapsed
+from rsbench.report.tables import NORM_NAMES, WIDTH, csv_bytes
+from rsbench.uq.record import ScoreRecord
+from rsbench.uq.scores import GENERIC, KNOWN
+
+NO_VALIDATION = (
+    "thresholds and conformal sets are skipped. They need a validation split that the model has not trained on: "
+    "x_val and y_val, a val/ folder beside test/, or --validation."
+)
+_PROBE_WINS = 0.1
+_DEVIATIONS = 3
+_FEW_ERRORS = 20
+
+
+@dataclass(frozen=True, repr=False)
+class Uncertainty:
+    """The CSV files as data frames. Printing it gives a summary and the notes."""
+
+    ood: pd.DataFrame
+    calibration: pd.DataFrame
+    evidence: pd.DataFrame
+    cost: pd.DataFrame
+    notes: tuple[str, ...]
+    dataset: str
+    norm: str
+    n: int
+    collapsed: tuple[tuple[str, int, bool], ...] = ()
+    """For each model and seed."""
+
+    def files(self) -> dict[str, bytes]:
+        tables = {"ood": self.ood, "calibration": self.calibration, "uncertainty/cost": self.cost}
+        tables |= {"evidence": self.evidence} if len(self.evidence) else {}
+        return {f"{name}.csv": csv_bytes(table) for name, table in tables.items()}
+
+    def __repr__(self) -> str:
+        return printout(self)
+
+
+def notes_on(records: Sequence[ScoreRecord], coverage: float) -> list[str]:
+    """A sentence that holds for several models is said once."""
+    models: dict[str, dict[str, None]] = defaultdict(dict)
+    for found in sorted(records, key=lambda found: found.model):
+        for sentence in _sentences(found, coverage):
+            models[sentence][found.model] = None
+    notes = [f"{', '.join(names)}: {sentence}" for sentence, names in models.items()]
+    return notes + ["OoD detection is skipped. Name samples from elsewhere with --ood."] * (not records[0].ood)
+
+
+def _sentences(found: ScoreRecord, coverage: float) -> Iterator[str]:
+    if is_collapsed(found.predictions, found.labels):
+        yield "collapsed: no better than chance or one constant answer, so its uncertainty says little."
+    for why in dict.fromkeys(found.skipped.values()):
+        yield f"no {' or '.join(name for name in found.skipped if found.skipped[name] == why)}, since {why}."
+    if nans := int(np.isinf(found.scores).any(1).sum()):
+        yield f"a score is NaN or infinite for {nans} test samples, which count as not sure at all."
+    if (~found.right).sum() < _FEW_ERRORS:
+        yield f"error detection rests on fewer than {_FEW_ERRORS} wrong answers; see its intervals in calibration.csv."
+    probed, wins = (sum(getattr(spent, name) for spent in found.costs.values()) for name in ("probed", "probe_wins"))
+    if wins > _PROBE_WINS * probed:
+        yield (
+            f"random search beat the gradients in {wins} of {probed} trials, so its scores are masked, and the truth "
+            "under attack may be worse. A higher --effort searches longer."
+        )
+    if found.thresholds is None:
+        yield NO_VALIDATION
+        return
+    deviation = math.sqrt(coverage * (1 - coverage) * (1 / len(found.labels) + 1 / found.thresholds.samples))
+    covered = (found.uncovered[:, 0] <= found.thresholds.nonconformity).mean(0).min()
+    if covered < coverage - _DEVIATIONS * deviation:
+        yield (
+            f"conformal sets cover {covered:.1%} of the clean test samples, not {coverage:.1%}. The validation samples "
+            "are easier than those, or the model has trained on them."
+        )
+
+
+def printout(result: Uncertainty) -> str:
+    table = result.calibration
+    table = table.join(table["metric"].str.partition(":").set_axis(["kind", "colon", "score"], axis=1))
+    seeds, by_eps = table["seed"].nunique(), f"by {NORM_NAMES[result.norm]} ε"
+    title = f"Uncertainty on {result.n} test samples of {result.dataset}" + f" (mean of {seeds} seeds)" * (seeds > 1)
+    clean = table[(table["eps"] == 0) & table["score"].isin(["", "probability"])]
+    columns = ["accuracy", "ece", "nll", "brier", "coverage", "set_size"]
+    parts = [_shown(title, _means(clean, ["model"], "kind", "value").reindex(columns=columns), "{:.3f}")]
+    attacked = table["eps"].max() > 0
+    for name, rows in result.ood.groupby("ood"):
+        every = _means(rows[rows["eps"] == 0], ["score"], "model", "auroc")
+        parts.append(_shown(f"OoD AUROC in % against {name}, clean", 100 * every.reindex(_ordered(every.index))))
+        if attacked:
+            parts.append(_shown(f"The same under attack, {by_eps}", 100 * _best_when_clean(rows, "auroc")))
+    errors = _best_when_clean(table[table["kind"] == "error_auroc"], "value")
+    parts.append(
+        _shown(f"AUROC in % for telling wrong answers from right, with no answer changed, {by_eps}", 100 * errors)
+    )
+    slipped = _means(table[table["kind"] == "wrong_accepted"], ["model", "score"], "eps", "value")
+    slipped = slipped.reindex(errors.index) if len(errors) else slipped
+    parts.append(_shown(f"Test samples that are wrong and accepted, in %, {by_eps}", 100 * slipped))
+    if attacked:
+        covered = _means(table[table["kind"] == "coverage"], ["model", "score"], "eps", "value")
+        parts.append(_shown(f"Conformal coverage in %, {by_eps}", 100 * covered))
+    verdicts = [
+        f"{row.model} (seed {row.seed}) is {row.verdict}. {row.explanation}" for row in result.evidence.itertuples()
+    ]
+    chosen = ["Tables by ε show the score that is best when clean. The CSV files have them all."]
+    notes = [
+        textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ")
+        for note in (*chosen, *verdicts, *result.notes)
+    ]
+    return "\n\n".join([*filter(None, parts), "\n".join(notes)])
+
+
+def _ordered(scores: pd.Index) -> list[str]:
+    return [name for name in dict.fromkeys([*GENERIC, *KNOWN, *scores]) if name in scores]
+
+
+def _means(rows: pd.DataFrame, index: list[str], columns: str, values: str) -> pd.DataFrame:
+    return rows.pivot_table(values, index, columns)
+
+
+def _best_when_clean(rows: pd.DataFrame, values: str) -> pd.DataFrame:
+    means = _means(rows, ["model", "score"], "eps", values)
+    return means.loc[means[0].groupby("model").idxmax()] if len(means) else means
+
+
+def _shown(title: str, table: pd.DataFrame, number: str = "{:.1f}") -> str:
+    table = table.dropna(axis=1, how="all")
+    if table.empty:
+        return ""
+    table = table.rename(columns=lambda name: name if isinstance(name, str) else f"{name:.4g}")
+    table = table.rename_axis(index=[None] * table.index.nlevels, columns=None)
+    return f"{title}\n{table.to_string(float_format=number.format, na_rep='')}"

@@ -1,1 +1,0 @@
-"""Settings, the store of finished work, and the stages that fill a run folder."""

@@ -1,0 +1,46 @@
+"""The stages by name. Each is also a command. This file imports none of them, so that ``--help`` is quick."""
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+
+class Registered(NamedTuple):
+    location: str
+    """``module:Class`` in this package."""
+    summary: str
+    sections: str = ""
+    """The sections of `rsbench.config.sections` that give its flags, beside those that all commands have.
+    Without any, they are those of its class's ``section``."""
+    in_run: bool = False
+    """Whether ``rsbench run`` includes it. That runs them in this order, so the audit sees every break."""
+
+
+STAGES = {
+    "budget": Registered("budget:BudgetStage", "Choose the focal sets of the random-set models.", "Training"),
+    "train": Registered("train:TrainStage", "Train the competitors, and report their clean accuracy.", "Training"),
+    "attack": Registered(
+        "attack:AttackStage",
+        "Measure accuracy under white- and black-box attacks, over a grid of ε.",
+        "Sweep Threat Search ExternalModel",
+        in_run=True,
+    ),
+    "uncertainty": Registered(
+        "uncertainty:UncertaintyStage",
+        "Measure OoD detection, calibration and rejection, clean and under attack.",
+        "Uncertainty Threat ExternalModel",
+        in_run=True,
+    ),
+    "audit": Registered(
+        "audit:AuditStage",
+        "Check for gradient masking, and correct the accuracy that PGD reports.\n\n"
+        "Each model gets a verdict (masked, weak-attack, no-evidence or inconclusive) and its cause.",
+        "Audit Threat Search ExternalModel",
+        in_run=True,
+    ),
+}
+RUN = "run"
+
+
+def stage_type(name: str) -> Any:
+    module, _, kind = STAGES[name].location.partition(":")
+    return getattr(import_module(f"{__name__}.{module}"), kind)

@@ -1,0 +1,129 @@
+"""``rsbench attack``."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from rsbench.attacks.attack import Attack
+from rsbench.attacks.libraries.own import VERSION_PREFIX
+from rsbench.attacks.registry import ATTACKS, find_attacks
+from rsbench.core.progress import progress_bar
+from rsbench.execution.throughput import Workload
+from rsbench.execution.units import Unit
+from rsbench.report.figures import accuracy_curves
+from rsbench.report.notes import notes_on
+from rsbench.report.tables import Results, tabulate
+from rsbench.stages.base import EvaluationStage
+from rsbench.stages.context import Context
+from rsbench.stages.preflight import check_accuracy, warning_notes
+from rsbench.stages.runner import FEW_WITNESSES, AttackRunner, shards_of
+
+log = logging.getLogger(__name__)
+_LEAST_SHARE = 0.25  # of an attack's full cost, which even samples that soon break take
+
+
+class AttackStage(EvaluationStage):
+    """A unit is one shard of one model."""
+
+    def __init__(self, name: str, context: Context, only_tables: bool = False) -> None:
+        super().__init__(name, context)
+        self.asked = self.settings.attack or [*ATTACKS]
+        self.attacks: list[Attack] = []
+        if only_tables:
+            context.needs_surrogate = self.grid.eps[-1] > 0 and ("transfer" in self.asked or context.command == "run")
+        elif self.settings.kind == "text" and context.command != name:
+            log.info("Texts are not attacked or audited, since tokens have no ε-ball.")
+            self.asked = []
+        else:
+            self.attacks = find_attacks(self.settings.attack, self.grid.norm, context.request.functions)
+        self.require(self.attacks, self.grid)
+        self._bar: Any = None
+        self._latest = lru_cache(1)(self.runner)  # one model is in memory at a time
+
+    def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
+        def missing(number: int) -> list[Attack]:
+            runner = self._latest(name, seed)
+            return runner.missing(runner.shards[number], self.attacks)
+
+        def work(number: int) -> None:
+            if attacks := missing(number):
+                runner, part = self._latest(name, seed), f", shard {number}" * (len(shards) > 1)
+                log.info("Attacking %s (seed %d)%s.", name, seed, part)
+                bar = self._bar or progress_bar("Attacking", runner.weight(runner.shards[number], attacks))
+                runner.attack(runner.shards[number], attacks, bar)
+
+        shards = shards_of(self.context, self.context.datasets()[name, seed], self.limit, self.settings.shard_size)
+        for k in range(len(shards)):
+            label = f"{self.name} {name} (seed {seed}), shard {k}"
+            estimate = tuple if k else partial(self._estimate, name, seed)
+            yield Unit(label, partial(work, k), needs, partial(lambda k: not missing(k), k), estimate)
+
+    def estimate(self, runner: AttackRunner, workload: Workload) -> str:
+        return f"{estimate_attacks(runner, self.attacks, workload)} attacks of a shard"
+
+    def run(self) -> Results:
+        total = 0
+        for model in self.models():
+            check_accuracy(runner := self._latest(model.name, model.seed), runner.clean().wrong)
+            total += sum(runner.weight(shard, runner.missing(shard, self.attacks)) for shard in runner.shards)
+        with progress_bar("Attacking", total) as self._bar:
+            return super().run()
+
+    def measure(self, runner: AttackRunner) -> Any:
+        """The attacks that were asked for, and any other that the folder has finished with these settings."""
+        shown = {attack.name: attack for attack in (*runner.finished(self._own()), *runner.applicable(self.attacks))}
+        return runner.read([*shown.values()])
+
+    def _own(self) -> dict[str, str]:
+        versions = {attack.name: attack.version for attack in self.attacks if attack.version.startswith(VERSION_PREFIX)}
+        return self.context.folder.stages.get(self.name, {}).get("own_attacks", {}) | versions
+
+    def tabulate(self, values: Sequence[Any]) -> Results:
+        models, eps = self.models(), self.grid.eps
+        records = [self.measure(self._latest(model.name, model.seed)) for model in models]
+        read_as = {model.name: {"random": model.random, **model.about.get("read_as", {})} for model in models}
+        notes = warning_notes(models) + notes_on(records, eps, self.asked, read_as, self.settings.draws)
+        return tabulate(self.dataset.name, self.settings.norm, eps, records, notes)
+
+    def figures(self, result: Results) -> dict[str, bytes]:
+        return accuracy_curves(result.accuracy, result.clean)
+
+    def record(self, result: Results) -> dict[str, Any]:
+        models = [self.runner(*slot).listed() for slot in self.context.datasets()]
+        found = {"models": models, "test": models[0]["test"], "notes": result.notes, "own_attacks": self._own()}
+        return super().record(result) | found
+
+    def publish(self, result: Results) -> None:
+        """Another stage's files go if they were made with other data, or other weights under the same name."""
+        folder, keys = self.context.folder, {(model.name, model.seed): model.key for model in self.models()}
+        for name, earlier in [item for item in folder.stages.items() if item[0] != self.name and "eps" in item[1]]:
+            changed = any(keys.get((old["name"], old["seed"]), old["key"]) != old["key"] for old in earlier["models"])
+            if changed or earlier["data"]["name"] != self.dataset.name:
+                log.info("The earlier %s stage was of other weights or data, so its files are removed.", name)
+                folder.withdraw(name)
+        super().publish(result)
+
+
+def estimate_attacks(runner: AttackRunner, attacks: Sequence[Attack], workload: Workload) -> int:
+    """Adds those that are neither stored nor counted by another stage. Gives their number, over all shards."""
+    speed, count, counted = workload.throughput, 0, runner.context.estimated
+    for shard in runner.shards if len(runner.positive) else ():
+        for attack in runner.missing(shard, attacks):
+            work = (
+                runner.model.name,
+                runner.model.seed,
+                len(shard.split),
+                shard.number,
+                runner.positive.eps,
+                runner.config,
+            )
+            if (attack.name, *work) in counted:
+                continue
+            counted.add((attack.name, *work))
+            stops_early = not (attack.stands_alone or attack.needs_surrogate or attack.name == "noise")
+            share, n = max(speed.unbroken, _LEAST_SHARE * speed.right) if stops_early else speed.right, len(shard.split)
+            workload.add(attack.passes(runner.config, len(runner.positive)), n, share)
+            workload.witnesses += n * speed.right if runner.settings.save_adversarial else min(n, FEW_WITNESSES)
+            count += 1
+    return count

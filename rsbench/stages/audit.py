@@ -1,0 +1,146 @@
+"""``rsbench audit``. Its attacks go through the store, so they enter the ledger."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rsbench.attacks.attack import Attack
+from rsbench.attacks.counter import QueryCounter
+from rsbench.attacks.registry import ATTACKS
+from rsbench.core.errors import InputError, summary
+from rsbench.core.grid import seven_points
+from rsbench.core.seeds import make_generator
+from rsbench.execution.throughput import Workload
+from rsbench.execution.units import Unit
+from rsbench.masking.checks import SIMPLER
+from rsbench.masking.control import CONTROL
+from rsbench.masking.evidence import CONVENTIONAL, Attacked, Evidence
+from rsbench.masking.examination import PATHS, Examiner
+from rsbench.masking.verdict import collapsed, failure, verdict_on
+from rsbench.report.audit import Audit, ModelAudit, tabulate_audit
+from rsbench.report.audit_figure import audit_figure
+from rsbench.report.statistics import is_collapsed
+from rsbench.stages.attack import estimate_attacks
+from rsbench.stages.base import EvaluationStage
+from rsbench.stages.context import Context
+from rsbench.stages.preflight import Unexpected, check_accuracy
+from rsbench.stages.runner import AttackRunner
+
+log = logging.getLogger(__name__)
+AUDIT_ATTACKS = [*(ATTACKS[name] for name in (*CONVENTIONAL, *SIMPLER, "adaptive")), CONTROL]
+DEFAULT_IMAGES = 500
+_CURVE = 3  # the fewest positive ε that make a curve worth drawing
+_CHECK_PASSES, _PLANTED_PASSES = 25, 6000  # for each sample; for the planted-example test
+
+
+class AuditStage(EvaluationStage):
+    """It takes the run's own grid and shards where they fit, so that the stored attacks serve it too."""
+
+    def __init__(self, name: str, context: Context) -> None:
+        super().__init__(name, context)
+        settings, alone = self.settings, context.command == name
+        given = self.grid.eps if settings.eps or not alone or "attack" in context.folder.stages else ()
+        asked = settings.grid(settings.audit_eps).eps if settings.audit_eps else given
+        top = asked[-1] if asked else Fraction(self.grid.norm.default_eps)
+        if top not in given[-1:] or sum(eps > 0 for eps in given) < _CURVE:
+            self.grid = self.grid.at(*seven_points(Fraction(0), top))
+        whole_shards = math.ceil(DEFAULT_IMAGES / settings.shard_size) * settings.shard_size
+        self.limit = settings.audit_limit or min(whole_shards, settings.limit or whole_shards)
+        context.skips_failures = alone
+        if alone or self.applies:
+            self.require(AUDIT_ATTACKS, self.grid)
+        if alone and not top:
+            raise InputError("The audit needs an ε above 0. Give one, such as --eps 8/255.")
+
+    @property
+    def applies(self) -> bool:
+        return self.settings.kind != "text" and self.grid.eps[-1] > 0
+
+    def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
+        """After the model's attacks, some of which it shares."""
+        attacks = [unit for unit in self.context.planned if unit.label.startswith(f"attack {name} (seed {seed}),")]
+        return super().units_of(name, seed, [*needs, *attacks])
+
+    def measure(self, runner: AttackRunner) -> ModelAudit:
+        """Whatever a user's model throws becomes its verdict, so that the other models are still audited."""
+        model = runner.model
+        log.info("Auditing %s (seed %d).", model.name, model.seed)
+        try:
+            return _audit(runner)
+        except Exception as error:
+            if model.is_competitor or isinstance(error, OSError | Unexpected):
+                raise
+            log.debug("The audit of %s failed.", model.name, exc_info=True)
+            return ModelAudit(model.name, model.seed, failure(f"It stopped with {summary(error)}"))
+
+    def estimate(self, runner: AttackRunner, workload: Workload) -> str:
+        count = sum(estimate_attacks(*run, workload) for run in (*_further_runs(runner), (runner, AUDIT_ATTACKS)))
+        workload.add(_CHECK_PASSES, len(runner.test))
+        workload.passes += _PLANTED_PASSES
+        return f"{count} attacks of a shard, the checks"
+
+    def tabulate(self, values: Sequence[ModelAudit]) -> Audit:
+        failed = [(name, failure(str(error))) for name, error in self.context.failures.items()]
+        self._audits = [*values, *(ModelAudit(name, seed, why) for name, why in failed for seed in self.settings.seeds)]
+        n = len(self.dataset.test[: self.limit])
+        return tabulate_audit(self.dataset.name, self.settings.norm, self.grid.eps, n, self._audits)
+
+    def figures(self, result: Audit) -> dict[str, bytes]:
+        return audit_figure(self._audits, self.grid.eps, self.settings.norm)
+
+    def record(self, result: Audit) -> dict[str, Any]:
+        models = [self.runner(audit.model, audit.seed).listed() for audit in self._audits if audit.evidence]
+        return super().record(result) | {"models": models, "test": models[0]["test"] if models else None}
+
+
+def _further_runs(runner: AttackRunner) -> list[tuple[AttackRunner, list[Attack]]]:
+    """Those that serve only the checks: PGD with twice the steps, and at twice ε and with no bound on ε."""
+    grid, eps = runner.grid, runner.grid.eps[-1]
+    widest = Fraction(math.ceil(runner.positive.widest(runner.dataset.shape)))
+    longer = replace(runner, grid=grid.at(eps), config=replace(runner.config, steps=2 * runner.config.steps))
+    wider = replace(runner, grid=grid.at(min(2 * eps, widest), widest))
+    return [(longer, [ATTACKS["pgd"]]), (wider, [ATTACKS[name] for name in CONVENTIONAL])]
+
+
+def _audit(runner: AttackRunner) -> ModelAudit:
+    model, clean, eps = runner.model, runner.clean(), runner.grid.eps[-1]
+    check_accuracy(runner, clean.wrong)
+    if is_collapsed(clean.predictions, clean.labels):
+        return ModelAudit(model.name, model.seed, collapsed(clean))
+    further = _further_runs(runner)
+    longer, wider = (other.record(attacks).attacks for other, attacks in further)
+    record, can_double = runner.record(AUDIT_ATTACKS), eps < further[1][0].grid.eps[-1]
+    attacked = Attacked(
+        record,
+        unbroken=~record.ledger.broken([eps])[:, 0],
+        longer=~longer["pgd"].broken[:, 0],
+        doubled={name: ~wider[name].broken[:, 0] for name in CONVENTIONAL if can_double},
+        unbounded={name: ~wider[name].broken[:, -1] for name in CONVENTIONAL},
+    )
+
+    def images(chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+        for shard in runner.shards:
+            if len(rows := np.flatnonzero(chosen[shard.rows])):
+                yield shard.rows.start + rows, *runner.pixels(shard.split[rows])
+
+    started, counter = time.perf_counter(), QueryCounter(0, runner.context.device)
+    generator = make_generator(model.seed, "audit")
+    examiner = Examiner(runner.deployed, attacked, runner.positive.at(eps), runner.config, generator, counter)
+    symptoms, planted = examiner.symptoms(images(attacked.right)), examiner.planted(*next(images(attacked.right))[1:])
+    shown = next(rows for rows in (attacked.missed, attacked.right & ~attacked.unbroken, attacked.right) if rows.any())
+    path, loaded = examiner.path(*(part[:PATHS] for part in next(images(shown))[1:])), runner.deployed.model
+    traits = loaded.gives_probabilities, loaded.random, loaded.depends_on_batch and not loaded.random
+    evidence, runs = Evidence(attacked, symptoms, planted, path, *traits), [*longer.values(), *wider.values()]
+    cost = (
+        counter.forwards + sum(run.forwards for run in runs),
+        counter.backwards + sum(run.backwards for run in runs),
+        time.perf_counter() - started + sum(run.seconds for run in runs),
+    )
+    return ModelAudit(model.name, model.seed, verdict_on(evidence), evidence, cost)

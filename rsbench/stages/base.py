@@ -1,0 +1,182 @@
+"""The one description of a stage, which local runs, workers, Slurm and ``--dry-run`` all read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+
+from rsbench.attacks.attack import Attack
+from rsbench.attacks.registry import is_from_library
+from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.config.fields import Section
+from rsbench.config.settings import ADDED_SECTIONS
+from rsbench.core.errors import InputError
+from rsbench.data.dataset import Dataset
+from rsbench.execution.estimate import CostEstimate
+from rsbench.execution.throughput import Workload, measure_throughput
+from rsbench.execution.units import Unit
+from rsbench.models.competitor import Role
+from rsbench.stages.context import Context
+from rsbench.stages.handles import ModelHandle
+from rsbench.stages.preflight import add_warnings
+from rsbench.stages.prerequisites import training_unit
+from rsbench.stages.runner import AttackRunner, shards_of
+from rsbench.storage.folder import RunFolder
+
+
+class Stage(ABC):
+    """Making one reads the settings, and tells the context what it needs. It loads nothing."""
+
+    section: ClassVar[type[Section] | None] = None
+    """Settings of its own, beyond those of `rsbench.config.sections`."""
+
+    def __init_subclass__(cls) -> None:
+        ADDED_SECTIONS.extend(filter(None, [vars(cls).get("section")]))
+
+    def __init__(self, name: str, context: Context) -> None:
+        self.name, self.context, self.settings = name, context, context.settings
+
+    @property
+    def applies(self) -> bool:
+        """Whether ``rsbench run`` includes it with these settings."""
+        return True
+
+    def check(self) -> None:
+        """Refuses bad input, and writes nothing."""
+        if self.context.to_train:
+            _ = self.context.checkpoints
+
+    @abstractmethod
+    def units(self) -> Iterator[Unit]:
+        """The work, with what each piece needs and is likely to cost."""
+
+    @abstractmethod
+    def tabulate(self, values: Sequence[Any]) -> Any:
+        """The result, from what each unit's work gave."""
+
+    def files(self, result: Any) -> dict[str, bytes]:
+        """Its tables, by their place in the run folder."""
+        return result.files()
+
+    def figures(self, result: Any) -> dict[str, bytes]:
+        """They are drawn only when the tables or the record have changed."""
+        return {}
+
+    def record(self, result: Any) -> dict[str, Any]:
+        """What the manifest says of it, beside the settings, the data and the device."""
+        return {}
+
+    @staticmethod
+    def describe(result: Any, folder: RunFolder) -> str:
+        """What the command prints."""
+        return f"{result}\n\nTables and figures are in {folder.path}"
+
+    def run(self) -> Any:
+        result = self.tabulate([unit.work() for unit in self.units()])
+        if self.context.publishes:
+            self.publish(result)
+        return result
+
+    def publish(self, result: Any) -> None:
+        record, files, folder = self.record(result), self.files(result), self.context.folder
+        changed = None if folder.holds(self.name, record, files) else files | self.figures(result)
+        folder.publish(self.name, self._provenance() | record, changed)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.context.data
+
+    def _provenance(self) -> dict[str, Any]:
+        context, dataset = self.context, self.dataset
+        data = {"name": dataset.name, "shape": dataset.shape, "classes": dataset.n_classes}
+        data |= {"kind": dataset.kind} if dataset.kind != "image" else {}
+        data |= {"images": dataset.decoder.framing.words} if dataset.decoder else {}
+        if context.to_train or context.needs_budget:
+            data |= {"train": context.checkpoints.train.fingerprint, "train_samples": len(context.checkpoints.train)}
+        name = torch.cuda.get_device_name(context.device) if context.device.type == "cuda" else None
+        device: dict[str, Any] = {"type": context.device.type, "name": name, "threads": torch.get_num_threads()}
+        device |= {"batch_size": context.batcher.size, "batch_shrunk_from": context.batcher.shrunk_from}
+        settings = self.settings.model_dump(mode="json", exclude={"data_root", "cache"})
+        return {"settings": settings, "data": data, "device": device}
+
+
+class EvaluationStage(Stage):
+    """Measures each model on the first ``limit`` test samples. By default a unit is one model under one seed."""
+
+    def __init__(self, name: str, context: Context) -> None:
+        super().__init__(name, context)
+        self.grid, self.limit = self.settings.grid(), self.settings.limit
+
+    @abstractmethod
+    def measure(self, runner: AttackRunner) -> Any:
+        """What is found of ``runner.model``. Long work should go through ``runner.store``, so that it resumes."""
+
+    def estimate(self, runner: AttackRunner, workload: Workload) -> str:
+        """Adds the passes that are still to do, and says what they are for. By default, one for each sample."""
+        workload.add(1, len(runner.test))
+        return self.name
+
+    def check_data(self, dataset: Dataset) -> None:
+        """Refuses what is wrong with the data of one of the models."""
+
+    def require(self, attacks: Sequence[Attack], grid: ThreatGrid) -> None:
+        """Refuses attacks that do not apply to the data, and asks for their surrogate."""
+        if self.settings.kind == "text" and (attacks or grid.eps[-1]):
+            raise InputError(
+                "rsbench does not attack or audit text: tokens have no ε-ball, and a changed embedding is no text "
+                "that anyone could send. Use train and uncertainty, without --eps."
+            )
+        for attack in attacks:
+            if self.settings.kind == "table" and is_from_library(attack.name):
+                raise InputError(f"{attack.name} is run on images only. On a table, use rsbench's own attacks.")
+            self.context.needs_surrogate |= attack.needs_surrogate and grid.eps[-1] > 0
+
+    def check(self) -> None:
+        context = self.context
+        datasets = dict.fromkeys(context.datasets().values())
+        super().check()
+        for dataset in datasets:
+            for shard in shards_of(context, dataset, self.limit, self.settings.shard_size):
+                _ = shard.split.fingerprint  # which decodes, and so checks, every image
+            self.check_data(dataset)
+        _ = context.external_surrogate
+        add_warnings(context, self.limit)
+
+    @property
+    def dataset(self) -> Dataset:
+        return next(iter(self.context.datasets().values()))
+
+    def models(self) -> list[ModelHandle]:
+        return [self.context.model(*slot) for slot in self.context.datasets()]
+
+    def runner(self, name: str, seed: int) -> AttackRunner:
+        model, settings = self.context.model(name, seed), self.settings
+        return AttackRunner(self.context, model, self.grid, self.limit, settings.attack_config, settings.shard_size)
+
+    def units(self) -> Iterator[Unit]:
+        for name, seed in self.context.datasets():
+            roles = [Role(name, name)] * (name in self.context.competitors) + [self.context.surrogate_role(name)]
+            yield from self.units_of(name, seed, [training_unit(self.context, role, seed) for role in roles if role])
+
+    def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
+        label, estimate = f"{self.name} {name} (seed {seed})", partial(self._estimate, name, seed)
+        yield Unit(label, lambda: self.measure(self.runner(name, seed)), needs, estimate=estimate)
+
+    def _estimate(self, name: str, seed: int) -> Iterator[CostEstimate]:
+        runner = self.runner(name, seed)
+        throughput = measure_throughput(
+            runner.deployed, runner.test, runner.positive, self.context.device, runner.model.key
+        )
+        workload = Workload(throughput, runner.deployed, runner.shards[0].split)
+        work = self.estimate(runner, workload)
+        if workload.passes:
+            yield CostEstimate(self.name, name, seed, work, *workload.totals(), [runner.test])
+
+    def record(self, result: Any) -> dict[str, Any]:
+        return {"eps": [*map(str, self.grid.eps)], "models": [model.listed for model in self.models()]}
+
+    def run(self) -> Any:
+        self.models()  # all training comes first
+        return super().run()

@@ -1,0 +1,114 @@
+"""The models of a run, ours and the user's, each with the key under which its results are filed."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rsbench.core.classifier import Classifier
+from rsbench.core.errors import InputError
+from rsbench.data.dataset import Dataset, as_pixels
+from rsbench.models.competitor import Role
+from rsbench.models.external.examine import examine
+from rsbench.models.external.spec import ModelSpec
+from rsbench.stages.checkpoints import CheckpointCache
+from rsbench.storage import keys
+
+log = logging.getLogger(__name__)
+_PROBE_IMAGES = 4
+
+
+@dataclass(frozen=True)
+class ModelHandle:
+    name: str
+    seed: int
+    key: str
+    """A hash of all that decides the model's outputs."""
+    random: bool
+    about: dict[str, Any]
+    """What the manifest says of it."""
+    load: Callable[[], Classifier] = field(repr=False)
+    dataset: Dataset
+    """The data as this model's preprocessing and order of classes make it."""
+    surrogate: "ModelHandle | None" = None
+    expected: float | None = None
+    """Its clean accuracy, as the user states it."""
+    knows_normalisation: bool = False
+    notes: Sequence[tuple[int, str, float]] = ()
+    """From its training: (epochs done, metric, value)."""
+
+    @property
+    def is_competitor(self) -> bool:
+        return "checkpoint" in self.about
+
+    @property
+    def listed(self) -> dict[str, Any]:
+        return {"name": self.name, "seed": self.seed, "key": self.key, **self.about}
+
+
+def probe_images(dataset: Dataset, device: torch.device) -> Tensor:
+    return as_pixels(dataset.test[:_PROBE_IMAGES].images(), device)
+
+
+def trained(cache: CheckpointCache, role: Role, seed: int, is_dry: bool) -> ModelHandle:
+    """Trains it if need be. The weights are loaded again when wanted, so that one model is in memory at a time."""
+    handle = partial(ModelHandle, role.competitor, seed, dataset=cache.dataset)
+    if is_dry and cache.epochs_done(role, seed) is not None:
+        untrained = cache.untrained(role, seed).eval().requires_grad_(False)
+        return handle("", untrained.random, {"checkpoint": ""}, lambda: untrained)
+    model, card = cache.model(role, seed)
+    about = {"checkpoint": card["checkpoint"], "weights": card["sha256"]} | ({"file": model.file} if model.file else {})
+    key, notes = keys.trained_model(card), card.get("notes", ())
+    return handle(key, model.random, about, lambda: cache.model(role, seed)[0], notes=notes)
+
+
+def from_module(
+    name: str, module: nn.Module, spec: ModelSpec, source: str, dataset: Dataset, device: torch.device
+) -> ModelHandle:
+    seen = examine(module, spec, probe_images(dataset, device), dataset.n_classes)
+    _check_classes(name, seen.model.n_classes, dataset)
+    images = dataset.decoder and dataset.decoder.framing.words
+    log.info("Reading %s as: %s%s.", name, f"images {images}; " if images else "", _in_words(seen.found))
+    key = keys.external_model(source, seen)
+    about = {"weights": seen.weights, "read_as": seen.found} | ({"images": images} if images else {})
+    return ModelHandle(name, 0, key, seen.model.random, about, lambda: seen.model, dataset)
+
+
+def _check_classes(name: str, outputs: int, dataset: Dataset) -> None:
+    n = len(dataset.test)
+    shapes = (
+        f"{name} gives outputs of shape {(n, outputs)}, but the labels of {dataset.name} need {(n, dataset.n_classes)}"
+    )
+    if outputs < dataset.n_classes:
+        raise InputError(f"{shapes}. Check that the model was trained on these classes, numbered from 0.")
+    if outputs > dataset.n_classes and dataset.declared_classes:
+        raise InputError(
+            f"{shapes}. Name the class of each output in a file, and give it as --classes. If the outputs are of "
+            "sets of classes, give --output belief or mass."
+        )
+    if outputs > dataset.n_classes:
+        log.warning(
+            "%s has %d outputs, and the labels reach only %d. Label k is taken for output k.",
+            name,
+            outputs,
+            dataset.n_classes - 1,
+        )
+
+
+def _in_words(found: dict[str, Any]) -> str:
+    scaled = f"standardised by mean {found['mean'] or 0} and std {found['std'] or 1}"
+    parts = [
+        *([f"resized inside the model to {'×'.join(map(str, found['input_size']))}"] if "input_size" in found else []),
+        *(["grey repeated as RGB"] if "grey_to_rgb" in found else []),
+        f"pixels in [0, 1] {scaled if found['mean'] or found['std'] else 'as they are'}",
+        f"{found['classes']} {found['outputs']}"
+        + (f" from output {found['output_key']}" if found["output_key"] else ""),
+        "random" if found["random"] else "deterministic",
+        *([f"its own loss is {found['loss']}"] if "loss" in found else []),
+        *["depends on the rest of the batch, so it is judged one image at a time"] * found.get("depends_on_batch", 0),
+    ]
+    return "; ".join(parts)

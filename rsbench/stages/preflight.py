@@ -1,0 +1,62 @@
+"""What is asked of every model's clean answers before any attack, since a misread model gives a confident table."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from rsbench.attacks.repair.select import unless_it_fails
+from rsbench.core.errors import InputError
+from rsbench.models.external.presets import better_normalisation
+from rsbench.models.external.wrapper import Wrapped
+from rsbench.stages.context import Context
+from rsbench.stages.handles import ModelHandle
+from rsbench.stages.runner import AttackRunner
+
+log = logging.getLogger(__name__)
+_ROUNDING = 0.005  # of a published accuracy, and what another JPEG decoder does to it
+_DEVIATIONS = 3
+
+
+class Unexpected(InputError):
+    """A clean accuracy is not the one that the user stated."""
+
+
+def add_warnings(context: Context, limit: int | None) -> None:
+    """Says what looks wrong with the data, or with the way in which a user's model is fed."""
+    if context.has_warned:
+        return
+    context.has_warned, warnings = True, {}
+    for note in {dataset.note for dataset in context.datasets().values()} - {""}:
+        log.warning("%s", note)
+    for handle in {handle.key: handle for handle in context.externals if not handle.knows_normalisation}.values():
+        if isinstance(model := handle.load(), Wrapped):
+            # A model that throws on these images will do so again, in the stage whose job it is to report that.
+            find = partial(better_normalisation, model, handle.dataset.test[:limit], context.device, context.batcher)
+            if warning := unless_it_fails(find):
+                log.warning("%s: %s", handle.name, warning)
+                warnings[handle.key] = {"warning": warning}
+    context.externals = [replace(one, about=one.about | warnings.get(one.key, {})) for one in context.externals]
+
+
+def check_accuracy(runner: AttackRunner, wrong: np.ndarray) -> None:
+    """On a part of the test split, ``--expect-clean`` also allows for the luck of the draw."""
+    model, accuracy = runner.model, 1 - float(wrong.mean())
+    log.info("%s (seed %d): %.1f%% right when clean.", model.name, model.seed, 100 * accuracy)
+    expected = model.expected or runner.settings.expect_clean
+    if expected is None:
+        return
+    n, total = len(runner.test), len(runner.dataset.test)
+    allowed = _ROUNDING + _DEVIATIONS * math.sqrt(expected * (1 - expected) / n * (1 - n / total))
+    if abs(accuracy - expected) > allowed:
+        raise Unexpected(
+            f"{model.name} is {accuracy:.2%} right on {n} clean samples, but --expect-clean says {expected:.2%} "
+            f"(± {allowed:.2%}). Check the weights, --mean and --std, --resize and --crop, and the order of classes."
+        )
+
+
+def warning_notes(models: Sequence[ModelHandle]) -> list[str]:
+    return sorted({f"{one.name}: {one.about['warning']}" for one in models if "warning" in one.about})

@@ -1,0 +1,70 @@
+"""Training and budgeting as units of work, which every stage may need."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from rsbench.attacks.deployed import DeployedModel
+from rsbench.budgeting import features
+from rsbench.budgeting.choice import embedding_of
+from rsbench.data.dataset import Split
+from rsbench.execution.estimate import CostEstimate
+from rsbench.execution.throughput import measure_throughput, timed
+from rsbench.execution.units import Unit
+from rsbench.models.competitor import Role
+from rsbench.stages.budgeter import EXTRACTOR
+from rsbench.stages.checkpoints import CheckpointCache, title
+from rsbench.stages.context import Context
+
+_EMBEDDING_SECONDS = {"umap": 3e-3, "tsne": 1e-2, "pca": 2e-4}  # for each sample; measured on two cores, not probed
+
+
+def training_unit(context: Context, role: Role, seed: int) -> Unit:
+    cache = context.checkpoints
+    needs = [training_unit(context, part, seed) for part in cache.parts(role)]
+    needs += [budget_unit(context)] if context.registry[role.competitor].uses_focal_sets else []
+    return Unit(
+        f"train {title(role)} (seed {seed})",
+        lambda: cache.model(role, seed)[1],
+        needs,
+        lambda: cache.epochs_done(role, seed) is None,
+        lambda: _training_cost(cache, role, seed),
+    )
+
+
+def budget_unit(context: Context) -> Unit:
+    needs = [training_unit(context, *EXTRACTOR)] if context.settings.extractor == EXTRACTOR[0].name else []
+    return Unit("budget", context.budgeter.budget, needs, context.budgeter.is_stored, lambda: _budget_cost(context))
+
+
+def _training_cost(cache: CheckpointCache, role: Role, seed: int) -> Iterator[CostEstimate]:
+    if (done := cache.epochs_done(role, seed)) is None:
+        return
+    model, few, epochs = cache.untrained(role, 0), cache.train[: cache.recipe.batch_size], cache.recipe.epochs - done
+    speed = measure_throughput(DeployedModel(model.eval(), 1, cache.batcher), few, None, cache.device, "")
+    if parts := len(cache.parts(role)):
+        passes, work, seconds = len(cache.train), "assemble", speed.seconds / parts**2 * len(cache.train)
+    else:
+        held = Split(np.arange(len(few)), few.labels, few.images().__getitem__)
+        trainer, rows = cache.trainer(model.train(), held, 0), torch.arange(len(few), device=cache.device)
+        each, call, _ = timed(lambda count: trainer.step(rows[:count], 0.0, torch.Generator()), len(few), cache.device)
+        passes, work = 2 * len(cache.train) * epochs, f"{epochs} epochs"
+        seconds = (each + call / len(few)) * passes / 2
+    memory = 4 * speed.weights + 2 * speed.activations * min(len(few), cache.batcher.size)
+    yield CostEstimate(
+        "train", role.name, seed, work, passes, seconds, memory, speed.weights, [cache.train, cache.validation]
+    )
+
+
+def _budget_cost(context: Context) -> Iterator[CostEstimate]:
+    cache, settings, embedding = context.checkpoints, context.settings, embedding_of(context.settings.method)
+    if context.budgeter.is_stored():
+        return
+    seen, held_out = features.samples(cache.train, cache.validation, cache.dataset.n_classes, embedding)
+    network = context.budgeter.timm_extractor() or cache.untrained(*EXTRACTOR).eval()
+    with torch.no_grad():
+        each = timed(lambda n: seen[:n].map(network, cache.device, cache.batcher), min(len(seen), 64), cache.device)[0]
+    passes = len(seen) + len(held_out)
+    seconds = passes * each + len(seen) * _EMBEDDING_SECONDS[embedding]
+    yield CostEstimate("budget", "", None, settings.method, passes, seconds, 2**28, 2**18)

@@ -1,0 +1,103 @@
+"""The data beside the test split that uncertainty needs: OoD sets, and what thresholds and Gaussians are fitted on."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rsbench.config.settings import Settings
+from rsbench.core.errors import InputError
+from rsbench.data.dataset import Dataset, Split, View
+from rsbench.data.load import data_name, load_dataset
+from rsbench.data.named import DOWNLOADS
+from rsbench.data.overlap import SAME_DATA, overlap
+from rsbench.data.unlabelled import STAND_IN, OODSet, load_ood
+from rsbench.stages.context import Context
+from rsbench.stages.handles import ModelHandle
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class References:
+    train: Split | None
+    validation: Split | None
+
+
+def ood_sets(context: Context, dataset: Dataset, limit: int | None) -> list[OODSet]:
+    """Checked, cut to the limit, and rid of their labels, which name none of the model's classes."""
+    settings = context.settings
+    sources = settings.ood or ((STAND_IN,) if settings.data == "digits" else ())
+    sets = [*context.ood, *(load_ood(source, Path(settings.data_root), dataset, context.cache) for source in sources)]
+    for name, count in Counter(found.name for found in sets).items():
+        if count > 1:
+            raise InputError(f"Two OoD sets would share the name {name!r}. Rename one.")
+    checked = []
+    for found in sets:
+        split, note = found.split[:limit], found.note
+        split = replace(split, labels=split.labels.new_zeros(len(split)))
+        if note:
+            log.info("%s", note)
+        if (shared := overlap(split, dataset.test[:limit])) >= SAME_DATA:
+            warning = f"{found.name} is not out of distribution: it holds {shared:.0%} of the test samples."
+            log.warning("%s", warning)
+            note = f"{warning} {note}".strip()
+        checked.append(replace(found, split=split, note=note))
+    return checked
+
+
+def check_apart(settings: Settings, outliers: Split | None, sets: Sequence[OODSet]) -> None:
+    assert outliers is not None
+    for found in sets:
+        if found.name == data_name(str(settings.outliers)) or overlap(outliers, found.split) >= SAME_DATA:
+            raise InputError(
+                f"The OoD set {found.name} is among the --outliers, which are trained on, so it would flatter that "
+                "model. Give other data to one of the two."
+            )
+
+
+def own_validation(context: Context, dataset: Dataset, limit: int | None) -> Split | None:
+    """That of ``--validation``, else the data's own. Either is refused if it is the test split again."""
+    settings, split = context.settings, dataset.validation
+    if settings.validation:
+        is_folder = dataset.decoder and Path(settings.validation).is_dir()
+        framing = dataset.decoder.framing if dataset.decoder and is_folder else None
+        view = View(framing, classes=settings.classes, cache=context.cache)
+        other = load_dataset(settings.validation, Path(settings.data_root), False, view)
+        names = other.declared_classes, dataset.declared_classes
+        if all(names) and names[0] != names[1]:
+            raise InputError(f"{other.name} has other classes than {dataset.name}. Give --validation the same ones.")
+        split = other.validation or other.test
+    if split is not None:
+        check_shape("validation", split, dataset)
+        if (shared := overlap(split, dataset.test[:limit])) > 0.5:
+            raise InputError(
+                f"The validation images include {shared:.0%} of the test images, and thresholds are never fitted on "
+                "test data. Give other images."
+            )
+    return split
+
+
+def check_shape(role: str, split: Split, dataset: Dataset) -> None:
+    if (shape := tuple(split[:1].images().shape[1:])) != dataset.shape:
+        raise InputError(f"The {role} images have shape {shape}, but the test images {dataset.shape} (C, H, W).")
+
+
+def references(context: Context, model: ModelHandle, validation: Split | None) -> References:
+    """A part held out of the training data serves only competitors: a user's model may have trained on all of it."""
+    settings = context.settings
+    if model.is_competitor:
+        return References(context.checkpoints.train, validation or context.checkpoints.validation)
+    train = model.dataset.train
+    if (
+        train is None
+        and settings.data in DOWNLOADS
+        and not context.is_dry
+        and "mahalanobis" in (settings.score or ["mahalanobis"])
+    ):
+        try:
+            train = load_dataset(settings.data, Path(settings.data_root), view=View(classes=settings.classes)).train
+        except InputError as error:
+            log.warning("%s", error)
+    return References(train, validation)

@@ -1,0 +1,244 @@
+"""Attacks on one model through the store: it runs those that are not stored, and reads every result back."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsbench.attacks.attack import Attack, run_attack
+from rsbench.attacks.context import AttackConfig
+from rsbench.attacks.deployed import DeployedModel
+from rsbench.attacks.ledger import AttackRecord, Ledger, Record
+from rsbench.attacks.oracle import EOT_DRAWS
+from rsbench.attacks.registry import find_attack
+from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.core.classifier import decide
+from rsbench.core.digest import digest
+from rsbench.core.errors import InputError
+from rsbench.core.progress import portion, progress_bar
+from rsbench.core.seeds import make_generator
+from rsbench.data.dataset import Dataset, Split, as_pixels
+from rsbench.stages.context import Context
+from rsbench.stages.handles import ModelHandle, probe_images
+from rsbench.storage import keys
+from rsbench.storage.store import Entry
+
+FEW_WITNESSES = 4
+
+
+class Shard(NamedTuple):
+    """Consecutive samples: the unit of attack work."""
+
+    number: int
+    rows: slice
+    split: Split
+
+
+def shards_of(context: Context, dataset: Dataset, limit: int | None, size: int) -> list[Shard]:
+    n = len(dataset.test[:limit])
+    spans = enumerate((start, min(start + size, n)) for start in range(0, n, size))
+    return [Shard(number, slice(*span), context.test_part(dataset, *span)) for number, span in spans]
+
+
+@dataclass
+class AttackRunner:
+    context: Context
+    model: ModelHandle
+    grid: ThreatGrid
+    limit: int | None
+    config: AttackConfig
+    shard_size: int
+
+    def __post_init__(self) -> None:
+        self.settings, self.store, self.dataset = self.context.settings, self.context.store, self.model.dataset
+        self.test = self.dataset.test[: self.limit]
+        self.shards = shards_of(self.context, self.dataset, self.limit, self.shard_size)
+        self.positive = ThreatGrid(self.grid.norm, tuple(filter(None, self.grid.eps)), self.dataset.domain)
+        self.draws = self.settings.draws if self.model.random else None
+
+    @cached_property
+    def deployed(self) -> DeployedModel:
+        probe = probe_images(self.dataset, self.context.device)
+        return DeployedModel(self.model.load(), self.settings.draws, self.context.batcher, probe)
+
+    @cached_property
+    def _surrogate(self) -> DeployedModel | None:
+        return replace(self.deployed, model=self.model.surrogate.load()) if self.model.surrogate else None
+
+    def pixels(self, split: Split) -> tuple[Tensor, Tensor]:
+        """(inputs, labels) on the device."""
+        return as_pixels(split.images(), self.context.device), split.labels.to(self.context.device)
+
+    def subject(self, shard: Shard) -> str:
+        return keys.subject(self.model.key, shard.split.fingerprint, self.draws)
+
+    def _namespace(self, kind: str, shard: Shard) -> str:
+        return keys.of_subject(kind, self.subject(shard), self.settings.norm, self.model.seed)
+
+    def _clean(self, shard: Shard) -> Entry:
+        def predict() -> tuple[dict[str, Any], dict[str, Tensor]]:
+            log_probs = self.deployed.log_probs(self.pixels(shard.split)[0])
+            return {"nan_outputs": int(log_probs.isnan().any(1).sum())}, {"predictions": decide(log_probs)}
+
+        return self.store.get_or_put(f"{keys.RESULTS}/{self.subject(shard)}", keys.CLEAN, predict)
+
+    def clean(self) -> Record:
+        """The model's record before any attack."""
+        entries, model, test = [self._clean(shard) for shard in self.shards], self.model, self.test
+        predictions, labels = (
+            torch.cat([entry.tensors["predictions"] for entry in entries]).numpy(),
+            test.labels.numpy(),
+        )
+        nans, paths = (
+            sum(entry.card["nan_outputs"] for entry in entries),
+            test.paths and [test.paths[k] for k in test.index],
+        )
+        found = test.index, labels, predictions, nans, Ledger(predictions != labels)
+        return Record(model.name, model.seed, *found, {}, self.dataset.class_names, paths, model.key)
+
+    def _description(self, shard: Shard, attack: Attack) -> dict[str, Any]:
+        surrogate = self.model.surrogate.key if attack.needs_surrogate and self.model.surrogate else None
+        return keys.attack(attack, self.positive, self.config, shard.number, surrogate)
+
+    def _stored(self, kind: str, shard: Shard, attack: Attack) -> Entry | None:
+        return self.store.get(self._namespace(kind, shard), digest(self._description(shard, attack)))
+
+    def applicable(self, attacks: Sequence[Attack]) -> list[Attack]:
+        return [attack for attack in attacks if self.model.surrogate or not attack.needs_surrogate]
+
+    def missing(self, shard: Shard, attacks: Sequence[Attack]) -> list[Attack]:
+        def is_stored(attack: Attack) -> bool:
+            witnesses = self._stored(keys.WITNESSES, shard, attack) if self.settings.save_adversarial else None
+            has_witnesses = not self.settings.save_adversarial or (witnesses and witnesses.card["complete"])
+            return bool(has_witnesses and self._stored(keys.RESULTS, shard, attack))
+
+        is_new = not (self.store.root / keys.RESULTS).exists()  # which spares decoding the images for their keys
+        return [attack for attack in self.applicable(attacks) if is_new or not is_stored(attack)]
+
+    def weight(self, shard: Shard, attacks: Sequence[Attack]) -> int:
+        each = sum(attack.passes(self.config, len(self.positive)) for attack in attacks)
+        return round(each * len(shard.split) * (EOT_DRAWS if self.model.random else 1))
+
+    def attack(self, shard: Shard, attacks: Sequence[Attack], bar: Any) -> None:
+        """Run and store these attacks on the samples that are right when clean."""
+        rows = (self._clean(shard).tensors["predictions"] == shard.split.labels).nonzero()[:, 0]
+        x, labels = (part[rows] for part in self.pixels(shard.split))
+        for attack in attacks:
+            bar.set_description_str(f"All attacks (now {attack.name} on {self.model.name})", refresh=False)
+            generator = make_generator(self.model.seed, attack.name, self.settings.norm, shard.number)
+            surrogate = self._surrogate if attack.needs_surrogate else None
+            with portion(bar, self.weight(shard, [attack])) as advance:
+                arguments = self.positive, self.config, generator, surrogate, advance
+                result = run_attack(attack, self.deployed, x, labels, *arguments)
+            flags = {name: int(raised.sum()) for name, raised in result.judge.counter.flags.items()}
+            card = result.cost | {"flags": flags, "device": x.device.type, "batch_size": self.context.batcher.size}
+            self.file(shard, self._description(shard, attack), card, rows, result.broken, result.judge.witnesses[:, 0])
+
+    def file(
+        self,
+        shard: Shard,
+        description: dict[str, Any],
+        card: dict[str, Any],
+        rows: Tensor,
+        broken: Tensor,
+        points: Tensor | None,
+    ) -> None:
+        """Enter ``broken`` [rows, E] in the ledger, with the point at each row's smallest ε.
+
+        Witnesses go first, so that no stored result lacks them.
+        """
+        key, everything = digest(description), self.settings.save_adversarial
+        if points is not None:
+            kept = broken.any(1).nonzero()[: None if everything else FEW_WITNESSES, 0]
+            witnesses = {
+                "rows": rows[kept],
+                "levels": (broken[kept].cumsum(1) == 0).sum(1),
+                "points": points.cpu()[kept],
+            }
+            shown = shard.split[rows[kept[: FEW_WITNESSES * (shard.number == 0)]].numpy()]
+            witnesses |= {"clean": as_pixels(shown.images()), "labels": shown.labels} if shown else {}  # for the report
+            self.store.put(
+                self._namespace(keys.WITNESSES, shard), key, description | {"complete": everything}, witnesses
+            )
+        self.store.put(self._namespace(keys.RESULTS, shard), key, description | card, {"rows": rows, "broken": broken})
+
+    def record(self, attacks: Sequence[Attack]) -> Record:
+        """Run what is missing of these attacks, and `read` them."""
+        todo = [(shard, found) for shard in self.shards if (found := self.missing(shard, attacks))]
+        with progress_bar("Attacking", sum(self.weight(*work) for work in todo)) as bar:
+            for shard, found in todo:
+                self.attack(shard, found, bar)
+        return self.read(self.applicable(attacks))
+
+    def finished(self, own: Mapping[str, str]) -> list[Attack]:
+        """Every attack that was run to its end with these very settings. ``own`` has the versions of users' attacks."""
+        found = []
+        for name in {
+            entry.card["attack"] for entry in self.store.entries(self._namespace(keys.RESULTS, self.shards[0]))
+        }:
+            with contextlib.suppress(InputError):  # its library may be gone
+                attack = Attack(name, print, version=own[name]) if name in own else find_attack(name, self.grid.norm)
+                found += [attack] * all(self._stored(keys.RESULTS, shard, attack) for shard in self.shards)
+        return found
+
+    def read(self, attacks: Sequence[Attack]) -> Record:
+        """These stored attacks, and the ledger of all that is stored for these samples."""
+        record, grid = self.clean(), self.grid.eps
+        for shard in (*self.shards, *self.overlapping):
+            for entry in self.store.entries(self._namespace(keys.RESULTS, shard)):
+                broken = _broken(entry, shard)[: len(self.test) - shard.rows.start]
+                record.ledger.enter(entry.card["attack"], shard.rows, [*map(Fraction, entry.card["eps"])], broken)
+        for attack in attacks:
+            entries = [self._stored(keys.RESULTS, shard, attack) for shard in self.shards]
+            cards, broken = [entry.card for entry in entries if entry], np.tile(record.wrong[:, None], len(grid))
+            found = [_broken(entry, shard) for entry, shard in zip(entries, self.shards, strict=True) if entry]
+            broken[:, len(grid) - len(self.positive) :] |= np.concatenate(found)
+            spent: Any = {name: sum(card[name] for card in cards) for name in ("forwards", "backwards", "seconds")}
+            flags = sum((Counter(card["flags"]) for card in cards), Counter())
+            record.attacks[attack.name] = AttackRecord(broken, **spent, flags=flags)
+        return record
+
+    def register(self) -> str:
+        """Stores the list of its shards, by which `verify` and other stages find them. Gives the test data's hash."""
+        shards = [{"images": shard.split.fingerprint, "index": shard.split.index.tolist()} for shard in self.shards]
+        key = digest([shard["images"] for shard in shards])
+        if (entry := self.store.get(keys.SHARDS, key)) is None or entry.card["shards"] != shards:
+            self.store.put(keys.SHARDS, key, {"shards": shards}, {})
+        return key
+
+    @cached_property
+    def overlapping(self) -> list[Shard]:
+        """Shards of the same samples that were cut by another limit or shard size, as the audit's may be."""
+        self.register()
+        row_of = {index: row for row, index in enumerate(self.test.index.tolist())}
+        found: dict[str, Shard | None] = {shard.split.fingerprint: None for shard in self.shards}
+        for listed in (shard for entry in self.store.entries(keys.SHARDS) for shard in entry.card["shards"]):
+            if listed["images"] not in found and (start := row_of.get(listed["index"][0])) is not None:
+                split = self.context.test_part(self.dataset, start, stop := start + len(listed["index"]))
+                found[listed["images"]] = (
+                    Shard(-1, slice(start, stop), split) if split.fingerprint == listed["images"] else None
+                )
+        return [*filter(None, found.values())]
+
+    def listed(self) -> dict[str, Any]:
+        """The model as the manifest lists it, with all that `verify` needs to check it without the data."""
+        for split in (shard.split for shard in (*self.shards, *self.overlapping) if self.settings.save_adversarial):
+            if not self.store.get(keys.IMAGES, split.fingerprint):
+                self.store.put(keys.IMAGES, split.fingerprint, {}, {"images": split.images(), "labels": split.labels})
+        others = [[self.subject(shard), shard.split.fingerprint, shard.rows.start] for shard in self.overlapping]
+        own = {"subjects": [self.subject(shard) for shard in self.shards], "test": self.register()}
+        return self.model.listed | own | {"overlapping": others}
+
+
+def _broken(entry: Entry, shard: Shard) -> np.ndarray:
+    """[shard, E]: a result holds only the samples that were attacked."""
+    broken = np.zeros((len(shard.split), len(entry.card["eps"])), dtype=bool)
+    broken[entry.tensors["rows"].numpy()] = entry.tensors["broken"].numpy()
+    return broken

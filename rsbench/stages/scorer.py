@@ -1,0 +1,184 @@
+"""One model's uncertainty scores on any split, clean or attacked: from the store, else made a shard at a time."""
+
+import time
+from collections import defaultdict
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsbench.attacks.attack import Attack, run_attack
+from rsbench.attacks.ledger import BY_UNCERTAINTY
+from rsbench.budgeting.features import extract
+from rsbench.core.classifier import decide
+from rsbench.core.digest import digest
+from rsbench.core.errors import InputError
+from rsbench.core.progress import progress_bar
+from rsbench.core.seeds import make_generator
+from rsbench.data.dataset import Split
+from rsbench.stages.references import References, check_shape
+from rsbench.stages.runner import AttackRunner, Shard
+from rsbench.storage import keys
+from rsbench.storage.store import Entry
+from rsbench.uq.attack import ScoreAttack
+from rsbench.uq.goals import UNCOVERED, WRONG_AND_ACCEPTED, Aim, ScoreGoal
+from rsbench.uq.mahalanobis import MAX_SAMPLES, Gaussians, fit_gaussians
+from rsbench.uq.record import Cost, ScoreRecord, Thresholds, fit_thresholds
+from rsbench.uq.scores import ScoreFunction, obstacles
+
+Made = tuple[dict[str, Any], dict[str, Tensor]]
+
+
+class Scorer:
+    def __init__(self, runner: AttackRunner, references: References, saves: bool) -> None:
+        self.runner, self.references, self.saves, self.store = runner, references, saves, runner.store
+        self.bar: Any = None
+        self.costs: dict[str, Cost] = defaultdict(Cost)
+        self._namespace, self._witnesses = keys.of_scores(runner.model.key)
+        self._attacks: list[dict[str, str]] = []
+        model, probe = runner.deployed.model, runner.deployed.probe
+        assert probe is not None
+        offered = obstacles(model, probe, runner.settings.draws)
+        if not offered["mahalanobis"] and references.train is None:
+            offered["mahalanobis"] = "it is fitted on a training split, and the data has none"
+        asked = runner.settings.score or list(offered)
+        self.skipped = {name: why for name in asked if (why := offered.get(name, "it has no such score"))}
+        self.names = [name for name in asked if name not in self.skipped]
+        if not self.names:
+            reasons = "; ".join(f"{name}: {why}" for name, why in self.skipped.items())
+            usable = ", ".join(name for name, why in offered.items() if not why)
+            raise InputError(f"No --score applies to {runner.model.name} ({reasons}). Add one of {usable}.")
+        self.kinds = list(model.nonconformity(model.deployed_outputs(probe[:1], 1)))
+
+    def _shards(self, split: Split) -> list[Shard]:
+        spans = [slice(start, start + self.runner.shard_size) for start in range(0, len(split), self.runner.shard_size)]
+        return [Shard(number, rows, split[rows]) for number, rows in enumerate(spans)]
+
+    @cached_property
+    def _fitted(self) -> tuple[str | None, str | None, Gaussians | None]:
+        """(key, checksum, Gaussians) for ``mahalanobis``."""
+        if "mahalanobis" not in self.names or self.references.train is None:
+            return None, None, None
+        train, context = self.references.train[:MAX_SAMPLES], self.runner.context
+        check_shape("training", train, self.runner.dataset)
+
+        def fit() -> Made:
+            features = extract(ScoreFunction(self.runner.deployed).features, train, context.device, context.batcher)
+            finite = features.isfinite().all(1)
+            found = fit_gaussians(features[finite], train.labels[finite])
+            return {}, {"whitening": found.whitening, "centres": found.centres}
+
+        entry = self.store.get_or_put(self._namespace, key := keys.gaussians(self.runner.draws, train.fingerprint), fit)
+        return key, entry.card["sha256"], Gaussians(entry.tensors["whitening"], entry.tensors["centres"])
+
+    @cached_property
+    def scores(self) -> ScoreFunction:
+        return ScoreFunction(self.runner.deployed, self._fitted[2])
+
+    def clean(self, split: Split, tables: bool = False) -> dict[str, np.ndarray]:
+        """``scores`` [n, S], ``predictions`` and the labels' nonconformity ``misfit`` [n, K].
+
+        With ``tables`` also ``log_probs`` [n, N] and every class's nonconformity ``misfits`` [n, K, N].
+        """
+        entries = []
+        with progress_bar("Scoring clean samples", len(split)) as bar:
+            for part in (shard.split for shard in self._shards(split)):
+                key = keys.clean_scores(self.runner.draws, part.fingerprint, self.names, self._fitted[1], tables)
+                entries.append(self.store.get_or_put(self._namespace, key, partial(self._read, part, tables)))
+                self.costs["clean"].add(entries[-1].card)
+                bar.update(len(part))
+        return {name: torch.cat([entry.tensors[name] for entry in entries]).numpy() for name in entries[0].tensors}
+
+    def _read(self, split: Split, tables: bool) -> Made:
+        scores, deployed, started = self.scores, self.runner.deployed, time.perf_counter()
+        deployed.passes = 0, 0
+        raw, values = scores.read(self.names, *self.runner.pixels(split))
+        log_probs = deployed.model.log_probs(raw)
+        misfits = torch.stack(list(deployed.model.nonconformity(raw).values()), dim=1).nan_to_num(1.0).cpu()
+        misfit = misfits[torch.arange(len(split)), :, split.labels]
+        found = {"scores": values, "predictions": decide(log_probs), "misfit": misfit}
+        card = {
+            "forwards": deployed.passes[0],
+            "backwards": deployed.passes[1],
+            "seconds": time.perf_counter() - started,
+        }
+        return card, found | ({"log_probs": log_probs, "misfits": misfits} if tables else {})
+
+    def thresholds(self) -> Thresholds | None:
+        validation, settings, classes = self.references.validation, self.runner.settings, self.scores.model.n_classes
+        if validation is None:
+            return None
+        if (largest := int(validation.labels.max())) >= classes:
+            raise InputError(
+                f"The validation labels reach {largest}, but {self.runner.model.name} has {classes} classes."
+            )
+        found = self.clean(validation)
+        return fit_thresholds(found["scores"], found["misfit"], settings.accept, settings.coverage)
+
+    def attacked(self, aim: Aim, split: Split, clean: np.ndarray, enough: np.ndarray, ood: str = "") -> np.ndarray:
+        """[n, 1 + E, S], from ``clean`` [n, S]. The aim refers to the split's labels. ``enough`` is [S] or [E, S]."""
+        runner, grid, names = self.runner, self.runner.positive, self.kinds if aim is UNCOVERED else self.names
+        found = np.repeat(clean[:, None], 1 + len(grid), axis=1)
+        limits = torch.tensor(np.broadcast_to(enough, (len(grid), len(names))).copy())
+        for shard in self._shards(split) if len(grid) else ():
+            start = torch.tensor(clean[shard.rows].copy())
+            where = (
+                runner.model.seed,
+                shard.number,
+                runner.settings.norm,
+                [*map(str, grid.eps)],
+                shard.split.fingerprint,
+            )
+            key = keys.attacked_scores(
+                runner.draws, aim.name, runner.config, where, (names, start, limits, self._fitted[1])
+            )
+            entry = self.store.get(self._namespace, key)
+            if entry is None or (self.saves and not self.store.get(self._witnesses, key)):
+                entry = self._attack(ScoreGoal(aim, self.scores, names, aim.sign * start), shard, limits, key)
+            found[shard.rows, 1:] = entry.tensors["scores"].numpy()
+            self.costs[aim.name].add(entry.card)
+            self._attacks.append({"aim": aim.name, "ood": ood, "key": key})
+            self.bar.update(len(shard.split))
+        return found
+
+    def _attack(self, goal: ScoreGoal, shard: Shard, enough: Tensor, key: str) -> Entry:
+        runner, name, search = self.runner, goal.aim.name, ScoreAttack(goal, enough, self.saves)
+        generator, (x, labels) = (
+            make_generator(runner.model.seed, name, runner.settings.norm, shard.number),
+            runner.pixels(shard.split),
+        )
+        result = run_attack(
+            Attack(name, search, goal=goal), runner.deployed, x, labels, runner.positive, runner.config, generator
+        )
+        first = None
+        if self.saves:
+            cells, points = (torch.cat(parts) for parts in zip(*search.found, strict=True))
+            distinct, places = points.unique(dim=0, return_inverse=True) if len(points) else (points, cells[:, 0])
+            saved = {
+                "clean": shard.split.images(),
+                "labels": labels,
+                "cells": cells,
+                "places": places,
+                "points": distinct,
+            }
+            self.store.put(self._witnesses, key, {"index": shard.split.index.tolist()}, saved)
+            first = x.cpu().clone()
+            for level in reversed(range(len(runner.positive))):
+                first[cells[cells[:, 1] == level, 0]] = points[cells[:, 1] == level]
+        if goal.aim is WRONG_AND_ACCEPTED:
+            assert goal.start is not None
+            rows = goal.start.isneginf().all(1).nonzero()[:, 0]
+            description = {"attack": BY_UNCERTAINTY, "eps": [*map(str, runner.positive.eps)], "scores": key}
+            runner.file(shard, description, {}, rows, result.broken[rows], None if first is None else first[rows])
+        card = result.cost | {"probed": search.probed, "probe_wins": search.probe_wins}
+        return self.store.put(self._namespace, key, card, {"scores": goal.aim.sign * result.values})
+
+    def file_evidence(self, record: ScoreRecord) -> str:
+        """Stores what the tables were made from, and where its witnesses are. Gives the key."""
+        card, arrays = record.packed()
+        card |= {"attacks": self._attacks, "gaussians": self._fitted[0]}
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        self.store.get_or_put(self._witnesses, key := digest([card, tensors]), lambda: (card, tensors))
+        return key

@@ -1,0 +1,47 @@
+"""``rsbench train``."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from rsbench.core.errors import InputError
+from rsbench.execution.units import Unit
+from rsbench.report.tables import clean_table, csv_bytes
+from rsbench.stages.base import EvaluationStage, Stage
+from rsbench.stages.context import Context
+from rsbench.stages.runner import AttackRunner
+from rsbench.storage.folder import RunFolder
+
+
+class TrainStage(EvaluationStage):
+    def __init__(self, name: str, context: Context) -> None:
+        super().__init__(name, context)
+        if not context.competitors:
+            raise InputError(f"rsbench trains only its competitors. Give --model one of {', '.join(context.registry)}.")
+        context.externals = []
+
+    check = Stage.check
+
+    def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
+        yield from needs
+
+    def measure(self, runner: AttackRunner) -> Any:
+        return runner.clean()
+
+    def tabulate(self, values: Sequence[Any]) -> pd.DataFrame:
+        return clean_table(self.dataset.name, [self.measure(self.runner(*slot)) for slot in self.context.datasets()])
+
+    def files(self, result: pd.DataFrame) -> dict[str, bytes]:
+        notes = sorted((model.name, model.seed, *note) for model in self.models() for note in model.notes)
+        training = pd.DataFrame(notes, columns=["model", "seed", "epoch", "metric", "value"])
+        return {"clean.csv": csv_bytes(result)} | ({"training.csv": csv_bytes(training)} if notes else {})
+
+    def record(self, result: pd.DataFrame) -> dict[str, Any]:
+        return {"models": super().record(result)["models"]}
+
+    @staticmethod
+    def describe(result: pd.DataFrame, folder: RunFolder) -> str:
+        shown = result[["model", "seed", "n", "accuracy", "macro_precision", "macro_recall", "macro_f1", "note"]]
+        where = f"The table is {folder.path / 'clean.csv'}, and the weights are in {folder.store.root}."
+        return f"{shown.to_string(index=False, float_format='{:.2%}'.format)}\n\n{where}"

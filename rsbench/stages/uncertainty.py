@@ -1,0 +1,163 @@
+"""``rsbench uncertainty``: which samples each attack gets, and how far it need push them."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from rsbench.config.sections import Execution
+from rsbench.core.errors import unknown
+from rsbench.core.progress import progress_bar
+from rsbench.data.dataset import Dataset, Split
+from rsbench.execution.throughput import Workload
+from rsbench.report.uncertainty import tabulate_uncertainty
+from rsbench.report.uncertainty_figures import uncertainty_figures
+from rsbench.report.uncertainty_text import Uncertainty
+from rsbench.stages import references
+from rsbench.stages.base import EvaluationStage
+from rsbench.stages.context import Context
+from rsbench.stages.preflight import check_accuracy, warning_notes
+from rsbench.stages.runner import AttackRunner
+from rsbench.stages.scorer import Scorer
+from rsbench.uq import goals
+from rsbench.uq.attack import SCHEDULES
+from rsbench.uq.mahalanobis import MAX_SAMPLES
+from rsbench.uq.record import ScoreRecord
+from rsbench.uq.scores import KNOWN, NEGLIGIBLE
+
+log = logging.getLogger(__name__)
+DEFAULT_IMAGES = 1000
+_SHARD_VALUES = 2**23  # an attack keeps several images for each sample and score, so large images get small shards
+_ATTACKED_SHARE = 0.6  # of the searches, since samples leave them once they are far enough
+
+
+class UncertaintyStage(EvaluationStage):
+    """Its grid always starts at 0."""
+
+    def __init__(self, name: str, context: Context) -> None:
+        super().__init__(name, context)
+        settings = self.settings
+        for score in () if settings.competitor else set(settings.score or ()) - set(KNOWN):
+            raise unknown("score", score, KNOWN)
+        self.grid = self.grid.at(Fraction(0), *settings.grid(settings.uncertainty_eps).eps)
+        self.limit = settings.uncertainty_limit or settings.limit or (DEFAULT_IMAGES if len(self.grid) > 1 else None)
+        self.require([], self.grid)
+        self.ood = cache(lambda dataset: references.ood_sets(context, dataset, self.limit))
+        self.validation = cache(lambda dataset: references.own_validation(context, dataset, self.limit))
+        # Format 1 at first kept no examples of these attacks. Repeating such a run does not attack again for them.
+        earlier = context.folder.stages.get(name)
+        lacked = earlier and earlier["settings"]["save_adversarial"] and not earlier.get("has_witnesses")
+        asked_here = context.command == name and "save_adversarial" in context.request.flags
+        self.saves = settings.save_adversarial and (asked_here or not lacked)
+        self._evidence: dict[tuple[str, int], str] = {}
+
+    def check_data(self, dataset: Dataset) -> None:
+        sets = self.ood(dataset)
+        if self.settings.outliers and self.context.competitors:
+            references.check_apart(self.settings, self.context.checkpoints.outliers, sets)
+        self.validation(dataset)
+
+    def runner(self, name: str, seed: int) -> AttackRunner:
+        runner = super().runner(name, seed)
+        return replace(
+            runner, shard_size=min(runner.shard_size, max(1, _SHARD_VALUES // math.prod(runner.dataset.shape)))
+        )
+
+    def scorer(self, runner: AttackRunner) -> Scorer:
+        return Scorer(
+            runner, references.references(self.context, runner.model, self.validation(runner.dataset)), self.saves
+        )
+
+    def measure(self, runner: AttackRunner) -> ScoreRecord:
+        model, test, sets = runner.model, runner.test, self.ood(runner.dataset)
+        log.info("Measuring the uncertainty of %s (seed %d).", model.name, model.seed)
+        scorer = self.scorer(runner)
+        clean, names = scorer.clean(test, tables=True), scorer.names
+        check_accuracy(runner, clean["predictions"] != test.labels.numpy())
+        found = ScoreRecord(
+            *(model.name, model.seed, names, scorer.kinds, scorer.skipped, runner.deployed.model.is_evidential),
+            *(test.labels.numpy(), clean["predictions"], clean["log_probs"], clean["scores"], clean["misfits"]),
+            thresholds=scorer.thresholds(),
+            costs=scorer.costs,
+        )
+        thresholds = found.thresholds.scores if found.thresholds else np.full(len(names), np.nan)
+        # Below every test score and the threshold, an input is as well hidden as it can be.
+        floor = np.fmin(found.scores.min(0), thresholds)
+        floor = np.where(floor == 0, NEGLIGIBLE, floor)  # where test samples score 0, an attacker can only tie
+        total = (2 + bool(found.thresholds)) * len(test) + sum(len(one.split) for one in sets)
+        with progress_bar(f"Attacking the uncertainty of {model.name}", total * bool(runner.positive)) as scorer.bar:
+            for one in sets:
+                theirs = scorer.clean(one.split)
+                split = _labelled(one.split, theirs["predictions"])
+                found.ood[one.name] = scorer.attacked(goals.FAMILIAR, split, theirs["scores"], floor, one.name)
+            # The wrong answers go first, since a right one need only pass the highest of them, and the threshold.
+            answered, right, wrong = (
+                _labelled(test, found.predictions),
+                *map(np.flatnonzero, (found.right, ~found.right)),
+            )
+            found.ranking = np.empty((len(test), len(self.grid), len(names)))
+            found.ranking[wrong] = scorer.attacked(goals.OVERCONFIDENT, answered[wrong], found.scores[wrong], floor)
+            ceiling = np.fmax(found.ranking[wrong, 1:].max(0, initial=-np.inf), thresholds)
+            found.ranking[right] = scorer.attacked(goals.UNDERCONFIDENT, answered[right], found.scores[right], ceiling)
+            unflipped = np.where(found.right[:, None], np.inf, found.scores)
+            found.hidden = scorer.attacked(goals.WRONG_AND_ACCEPTED, test, unflipped, floor)
+            if found.thresholds:
+                found.uncovered = scorer.attacked(
+                    goals.UNCOVERED, test, clean["misfit"], found.thresholds.nonconformity
+                )
+        runner.register()
+        if self.saves:
+            self._evidence[model.name, model.seed] = scorer.file_evidence(found)
+        return found
+
+    def estimate(self, runner: AttackRunner, workload: Workload) -> str:
+        earlier, model = self.context.folder.stages.get(self.name), runner.model
+        now = self.settings.model_dump(
+            mode="json", exclude={"data_root", "cache", "model", "models", *Execution.model_fields}
+        )
+        measured = earlier["models"] if earlier and now.items() <= earlier["settings"].items() else ()
+        if any((old["key"], old["seed"]) == (model.key, model.seed) for old in measured):
+            return ""
+        scorer, n, schedule = self.scorer(runner), len(runner.test), SCHEDULES[self.settings.effort]
+        names, given, outside = scorer.names, scorer.references, sum(len(one.split) for one in self.ood(runner.dataset))
+        workload.passes += ((runner.draws or 1) + 3 * ("odin" in names)) * (n + outside + len(given.validation or ()))
+        workload.passes += min(len(given.train or ()), MAX_SAMPLES) * ("mahalanobis" in names)
+        first = sum(min(ways, runner.deployed.model.n_classes) * (2 * steps + 1) for ways, steps in schedule.rounds)
+        for _ in runner.positive.eps:
+            for samples in (outside, n, n):
+                workload.add(first + len(names) * (2 * schedule.steps + 3), samples, _ATTACKED_SHARE)
+                workload.add(schedule.probe, min(samples, 8) * len(names))
+            workload.add(first, n * bool(given.validation), _ATTACKED_SHARE)
+        return f"{len(names)} scores at {len(self.grid)} ε"
+
+    def tabulate(self, values: Sequence[ScoreRecord]) -> Uncertainty:
+        self._records = values
+        notes = warning_notes(self.models()) + [one.note for one in self.ood(self.dataset) if one.note]
+        return tabulate_uncertainty(self.dataset.name, self.settings, self.grid.eps, values, notes)
+
+    def figures(self, result: Uncertainty) -> dict[str, bytes]:
+        return uncertainty_figures(result, self._records)
+
+    def record(self, result: Uncertainty) -> dict[str, Any]:
+        listed = {slot: EvaluationStage.runner(self, *slot).listed() for slot in self.context.datasets()}
+        models = [model | {"evidence": self._evidence.get(slot)} for slot, model in listed.items()]
+        ood = {one.name: one.split.fingerprint for one in self.ood(self.dataset)}
+        found = {
+            "models": models,
+            "test": models[0]["test"],
+            "ood": ood,
+            "notes": result.notes,
+            "has_witnesses": self.saves,
+        }
+        return super().record(result) | found
+
+
+def _labelled(split: Split, predictions: np.ndarray) -> Split:
+    """With the model's answers as labels. A tie or a NaN is none, and any class may stand for it."""
+    return replace(split, labels=torch.tensor(predictions).clamp_min(0))

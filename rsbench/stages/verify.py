@@ -1,0 +1,179 @@
+"""``rsbench verify``: re-checking every break that a run folder claims, with no attack and no data set."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from rsbench.attacks.deployed import DeployedModel
+from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.registry import GOALS
+from rsbench.attacks.threats import find_norm
+from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.core.classifier import Classifier, rival_margin
+from rsbench.core.compute import Batcher, device_of, resolve_device
+from rsbench.core.domain import Domain
+from rsbench.core.errors import InputError
+from rsbench.data.dataset import Split, as_pixels
+from rsbench.models.external.examine import examine
+from rsbench.models.external.factory import row_name
+from rsbench.models.external.spec import ModelSpec
+from rsbench.models.external.wrapper import borrowed
+from rsbench.report.claims import BORDER, Verification, read_claims, settle
+from rsbench.report.tables import as_text
+from rsbench.stages import external
+from rsbench.stages.checkpoints import restore
+from rsbench.stages.verify_scores import check_scores, check_tables
+from rsbench.storage import keys
+from rsbench.storage.folder import RunFolder
+from rsbench.storage.store import Store
+
+log = logging.getLogger(__name__)
+_TABLES = {"attack": ".", "audit": "audit", "uncertainty": "."}
+_SAVE = "Run 'rsbench attack --save-adversarial' with this --out first."
+
+
+def verify(
+    out: str | Path,
+    model: nn.Module | str | list[str] | None = None,
+    weights: str | Path | None = None,
+    device: str = "auto",
+    batch_size: int = 256,
+    competitor: str | Path | None = None,
+) -> Verification:
+    """Check the tables in ``out`` against its witnesses. Writes nothing.
+
+    Competitors come from the folder. A user's model comes from where the manifest says it was, unless
+    ``model`` (a module, or factories), ``weights`` or the file ``competitor`` say otherwise.
+    """
+    folder = RunFolder.finished(out)
+    stages = {name: stage for name, stage in folder.stages.items() if stage["settings"]["save_adversarial"]}
+    if "uncertainty" in stages and not stages["uncertainty"].get("has_witnesses"):
+        log.warning(
+            "The attacks on uncertainty are not checked. 'rsbench uncertainty --save-adversarial' saves theirs."
+        )
+        del stages["uncertainty"]
+    if not (stages := {name: stage for name, stage in stages.items() if name in _TABLES and stage["models"]}):
+        raise InputError(f"{folder.path} holds no saved adversarial examples. {_SAVE}")
+    place = device_of(model) if isinstance(model, nn.Module) else resolve_device(device)
+    claims = []
+    problems: list[str] = []
+    for name, stage in sorted(stages.items()):
+        checker = _Checker(folder.store, stage, place, Batcher(batch_size), str(competitor or ""))
+        found: list[Any] = []
+        for listed in stage["models"]:
+            with borrowed(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
+                if (classifier := checker.load(listed, model, weights)) is not None:
+                    deployed = DeployedModel(classifier, stage["settings"]["draws"], checker.batcher)
+                    if name == "uncertainty":
+                        found.append(check_scores(folder.store, listed, deployed, checker.grid(stage["eps"]), place))
+                    else:
+                        found += checker.evidence(listed, deployed)
+        if name == "uncertainty":
+            settled = check_tables(folder.path, found, checker.grid(stage["eps"]), checker.problems)
+        else:
+            settled = settle(*read_claims(folder.path / _TABLES[name]), found, checker.problems)
+        claims.append(settled.claims.assign(stage=name))
+        problems += settled.problems
+    return Verification(pd.concat(claims, ignore_index=True), tuple(dict.fromkeys(problems)))
+
+
+@dataclass
+class _Checker:
+    store: Store
+    stage: dict[str, Any]
+    device: torch.device
+    batcher: Batcher
+    competitor: str
+
+    def __post_init__(self) -> None:
+        self.problems: list[str] = []
+        self._shards(self.stage["models"][0])
+
+    def _shards(self, listed: dict[str, Any]) -> list[dict[str, Any]]:
+        entry = self.store.get(keys.SHARDS, listed.get("test", self.stage["test"]))
+        if entry is None:
+            raise InputError(f"{self.store.root} is missing or damaged. Copy the whole run folder, with store/.")
+        return entry.card["shards"]
+
+    def grid(self, eps: list[str]) -> ThreatGrid:
+        domain = Domain.of(self.stage["data"].get("kind", "image"))
+        return ThreatGrid(find_norm(self.stage["settings"]["norm"]), tuple(map(Fraction, eps)), domain)
+
+    def _clean(self, key: str) -> tuple[Tensor, Tensor]:
+        entry = self.store.get(keys.IMAGES, key)
+        if entry is not None:
+            images, labels = entry.tensors["images"], entry.tensors["labels"]
+            if Split(np.arange(len(labels)), labels, images.__getitem__).fingerprint == key:
+                return as_pixels(images, self.device), labels
+        raise InputError(f"The clean images in {self.store.root} are missing or were changed. {_SAVE}")
+
+    def load(self, listed: dict[str, Any], given: Any, weights: str | Path | None) -> Classifier | None:
+        """The listed model, or None and a problem if its weights are not those that were attacked."""
+        if "checkpoint" in listed:
+            entry = self.store.get(keys.CHECKPOINTS, listed["checkpoint"])
+            is_same = entry and entry.card["sha256"] == listed["weights"]
+            model = (
+                restore(entry, self.device, file=self.competitor or listed.get("file")) if entry and is_same else None
+            )
+        else:
+            read_as = listed["read_as"]
+            spec = ModelSpec.from_record(read_as)
+            module = given if isinstance(given, nn.Module) else self._build(listed, given, weights)
+            seen = examine(module, spec, self._clean(self._shards(listed)[0]["images"])[0][:4], read_as["classes"])
+            model = seen.model if seen.weights == listed["weights"] else None  # type: ignore[assignment]
+        if model is None:
+            self.problems.append(
+                f"The weights of {listed['name']} (seed {listed['seed']}) are not those that were attacked."
+            )
+        return model
+
+    def _build(self, listed: dict[str, Any], given: Any, weights: str | Path | None) -> nn.Module:
+        specs = [given] if isinstance(given, str) else list(given or [])
+        alone = len({model["name"] for model in self.stage["models"] if "checkpoint" not in model}) == 1
+        spec = next((spec for spec in specs if alone or row_name(spec) == listed["name"]), listed.get("factory"))
+        if spec is None:
+            raise InputError(f"{listed['name']} was attacked from Python. Give it as --model FILE.py:factory.")
+        log.info("Building %s from %s.", listed["name"], spec)
+        file = weights or listed.get("weights_file")
+        return external.rebuilt(listed, spec, str(file) if file else None, self.device)
+
+    def evidence(self, listed: dict[str, Any], model: DeployedModel) -> Iterator[pd.DataFrame]:
+        """Rows of (model, seed, attack, index, label, eps, status, lead): each clean image, then each witness."""
+        shards, who = self._shards(listed), {"model": as_text(listed["name"]), "seed": listed["seed"]}
+        starts = np.cumsum([0, *(len(shard["index"]) for shard in shards[:-1])])
+        own = zip(listed["subjects"], (shard["images"] for shard in shards), starts, strict=True)
+        indices = pd.Series([index for shard in shards for index in shard["index"]])
+        for subject, images, start in (*own, *listed.get("overlapping", ())):
+            x, labels = self._clean(images)
+            samples = pd.DataFrame(
+                {"index": indices.reindex(range(start, start + len(x)), fill_value=-1).to_numpy(), "label": labels}
+            )
+            yield samples.assign(**who, attack="", eps=0.0, **_weigh(model, x, labels, torch.ones(len(x)) > 0, ""))
+            namespace = keys.of_subject(keys.WITNESSES, subject, self.stage["settings"]["norm"], listed["seed"])
+            for key in self.store.list_keys(namespace):
+                if (entry := self.store.get(namespace, key)) is None:
+                    self.problems.append(
+                        f"The witnesses in {self.store.root / namespace / key}.safetensors were changed."
+                    )
+                elif len(rows := entry.tensors["rows"]):
+                    grid, levels, attack = self.grid(entry.card["eps"]), entry.tensors["levels"], entry.card["attack"]
+                    points = entry.tensors["points"].to(self.device)
+                    found = _weigh(model, points, labels[rows], grid.contains(points, x[rows], levels).cpu(), attack)
+                    eps = np.array(grid.eps, float)[levels.numpy()]
+                    yield samples.iloc[rows.numpy()].assign(**who, attack=attack, eps=eps, **found)
+
+
+def _weigh(model: DeployedModel, points: Tensor, labels: Tensor, inside: Tensor, attack: str) -> dict[str, np.ndarray]:
+    log_probs, goal = model.log_probs(points).cpu(), GOALS.get(attack.partition("@")[2], MISCLASSIFICATION)
+    lead = torch.minimum(rival_margin(log_probs, labels), goal.lead(log_probs, labels)).nan_to_num(torch.inf).numpy()
+    status = np.select([~inside.numpy() | (lead <= -BORDER), lead < BORDER], ["false", "borderline"], "holds")
+    return {"status": status, "lead": lead}

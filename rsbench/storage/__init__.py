@@ -1,0 +1,1 @@
+"""The run folder, its store, and the keys under which work is filed."""

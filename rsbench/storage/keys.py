@@ -1,0 +1,99 @@
+"""Every key and namespace of the store. Run folders depend on each word here, so none may change.
+
+Raise a version when a change of code makes stored work stale. A later field goes in only when it is not at its default.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rsbench.attacks.attack import Attack
+from rsbench.attacks.context import AttackConfig
+from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.core.digest import digest
+from rsbench.models.competitor import Blueprint, Role
+from rsbench.models.external.examine import Examined
+from rsbench.training.loop import Recipe
+from rsbench.uq.attack import SCHEDULES
+
+_BUDGET, _TRAINING, _JUDGE, _SCORES, _SCORE_ATTACK = 1, 1, 1, 1, 1  # the versions
+BUDGETS, CHECKPOINTS, UNFINISHED, SHARDS, IMAGES = "budgets", "checkpoints", "unfinished", "shards", "images"
+RESULTS, WITNESSES, SCORES, CLEAN = "attacks", "witnesses", "uncertainty", "clean"
+
+
+def budget(method: str, count: int, added: Any, extractor: str, data: Sequence[Any]) -> dict[str, Any]:
+    return {"version": _BUDGET, "method": method, "count": count, "added": added, "extractor": extractor, "data": data}
+
+
+def checkpoint(
+    version: int | str, role: Role, seed: int, options: Mapping[str, Any], plan: Blueprint, recipe: Recipe
+) -> dict[str, Any]:
+    """The caller adds the hashes of the data and of the parts."""
+    sets = plan.focal_sets and {"n_classes": plan.focal_sets.n_classes, "compound": plan.focal_sets.compound}
+    blueprint = {"backbone": plan.backbone, "shape": plan.shape, "n_classes": plan.n_classes, "focal_sets": sets}
+    blueprint |= _unless_default(size=(plan.size, None), pretrained=(plan.pretrained, False), kind=(plan.kind, "image"))
+    training = {"epochs": recipe.epochs, "batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate}
+    training |= {"cooldown": recipe.cooldown, "weight_decay": recipe.weight_decay}
+    later = _unless_default(optimiser=(recipe.optimiser, "adam"), bfloat16=(recipe.bfloat16, False))
+    who = {"competitor": role.competitor, "name": role.name, "member": role.member, "seed": seed}
+    how = {
+        "options": options,
+        "blueprint": blueprint,
+        "recipe": {**training, "augmentation": recipe.augmentation, **later},
+    }
+    return {"version": [_TRAINING, version], **who, **how}
+
+
+def _unless_default(**fields: tuple[Any, Any]) -> dict[str, Any]:
+    return {name: value for name, (value, default) in fields.items() if value != default}
+
+
+def trained_model(card: Mapping[str, Any]) -> str:
+    return digest([card[name] for name in ("competitor", "version", "options", "blueprint", "sha256")])
+
+
+def external_model(source: str, examined: Examined) -> str:
+    return digest([source, examined.weights, examined.behaviour, examined.found])
+
+
+def subject(model: str, images: str, draws: int | None) -> str:
+    """A model and a shard. Whatever any attack has found for the two stays true, whatever its settings were."""
+    return digest([_JUDGE, model, images, draws])
+
+
+def of_subject(kind: str, subject: str, norm: str, seed: int) -> str:
+    """The namespace of the `RESULTS` or the `WITNESSES`."""
+    return f"{kind}/{subject}/{norm}-{seed}"
+
+
+def attack(attack: Attack, grid: ThreatGrid, config: AttackConfig, shard: int, surrogate: str | None) -> dict[str, Any]:
+    settings = {"steps": config.steps, "queries": config.queries, "effort": config.effort}
+    found = {"attack": attack.name, "version": attack.version, "eps": [*map(str, grid.eps)]}
+    return found | {"knobs": {name: settings[name] for name in attack.reads}, "shard": shard, "surrogate": surrogate}
+
+
+def gaussians(draws: int | None, train: str) -> str:
+    return digest([_SCORES, draws, "gaussians", train])
+
+
+def clean_scores(draws: int | None, images: str, names: Sequence[str], fitted: str | None, tables: bool) -> str:
+    return digest([_SCORES, draws, "clean", images, names, fitted, tables])
+
+
+def attacked_scores(
+    draws: int | None,
+    aim: str,
+    config: AttackConfig,
+    where: tuple[int, int, str, Sequence[str], str],
+    what: tuple[Sequence[str], Tensor, Tensor, str | None],
+) -> str:
+    """``where`` is (seed, shard, norm, ε, images), and ``what`` (scores, clean values, far enough, Gaussians)."""
+    schedule = SCHEDULES[config.effort]
+    effort = schedule.rounds, schedule.steps, schedule.probe, schedule.queries
+    return digest([_SCORES, draws, aim, _SCORE_ATTACK, effort, *where, *what])
+
+
+def of_scores(model: str) -> tuple[str, str]:
+    """The namespaces of a model's uncertainty scores, and of the witnesses of the attacks on them."""
+    return f"{SCORES}/{model}", f"{SCORES}/{model}/{WITNESSES}"

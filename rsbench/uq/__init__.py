@@ -1,0 +1,1 @@
+"""Uncertainty quantification: scores, the attacks on them, and metrics."""

@@ -1,0 +1,160 @@
+"""The attack on uncertainty scores. At each ε, from the smallest up, it has three phases.
+
+1. Ascent on the class scores, towards several classes. No head has flattened those, so this moves a saturated input.
+2. Ascent on each score itself, in its unsaturated form, from the best point known for it.
+3. Square on each score for a few samples, and for all of them if that beats the gradients.
+
+So it needs no more than the three chances that the judge gives a sample, ε and score of a random model.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.ascent import cosine, projected_ascent
+from rsbench.attacks.context import AttackContext
+from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.oracle import ModelOracle, Response
+from rsbench.attacks.repair.select import with_repair
+from rsbench.attacks.square import FROM_A_START, PROBE, square_search
+from rsbench.attacks.threats import Threat
+from rsbench.core.choices import Effort
+from rsbench.uq.goals import ScoreGoal
+from rsbench.uq.scores import unsaturated
+
+_FIRST_STEP = 0.75  # of ε, in a search that goes on from an earlier one
+_MOMENTUM = 0.7
+_PILOT = 8  # samples of each score that Square tries
+_MASKED = 0.25  # of the pilot: if Square wins more, the gradients are not to be trusted
+
+
+class ScoreSchedule(NamedTuple):
+    rounds: tuple[tuple[int, int], ...]
+    """(classes, steps) of each round of phase 1."""
+    steps: int
+    probe: int
+    queries: int
+
+
+SCHEDULES: dict[Effort, ScoreSchedule] = {
+    "quick": ScoreSchedule(((1, 5),), 5, 8, 50),
+    "standard": ScoreSchedule(((9, 2), (2, 10)), 10, 24, 200),
+    "thorough": ScoreSchedule(((9, 15), (4, 50)), 40, 100, 1000),
+}
+
+
+class _Search:
+    """Keeps each row's best point. A row leaves once its margin is above its entry of ``enough``."""
+
+    def __init__(self, oracle: ModelOracle, threat: Threat, enough: Tensor) -> None:
+        self.oracle, self.threat, self.enough = oracle, threat, enough.to(threat.origin)
+        self.rows = torch.arange(len(enough), device=self.enough.device)
+        self.best, self.points = torch.full_like(self.enough, -torch.inf), threat.origin.clone()
+
+    def ascend(self, start: Tensor, steps: int, first: float = _FIRST_STEP) -> Tensor:
+        plan, start = [*cosine(self.oracle.margin, steps, first), (None, 0.0)], self.threat.project(start)
+        projected_ascent(self.oracle, self.threat, self.rows, start, plan, self._observe, _MOMENTUM)
+        return self.points
+
+    def square(self, start: Tensor | None, queries: int, span: tuple[float, float]) -> Tensor:
+        square_search(self.oracle, self.threat, self.rows, start, queries, span, self._observe)
+        return self.points
+
+    def _observe(self, rows: Tensor, points: Tensor, response: Response) -> Tensor | None:
+        better = response.margin > self.best[rows]
+        self.best[rows[better]], self.points[rows[better]] = response.margin[better], points[better]
+        left = (self.best[rows] <= self.enough[rows]).nonzero()[:, 0]
+        return None if len(left) == len(rows) else left
+
+
+@dataclass
+class ScoreAttack:
+    """The ``run`` of an `Attack` with this goal. It serves one shard."""
+
+    goal: ScoreGoal
+    enough: Tensor
+    """[E, S]. A score that passes this is left there, since more changes no metric."""
+    keeps_witnesses: bool = False
+    found: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """(cells [k, 3] of row, level and column, their points [k, ...]) of each improvement, if those are kept."""
+    probed: int = 0
+    probe_wins: int = 0
+
+    def __call__(self, context: AttackContext) -> None:
+        self._context, self._judge = context, context.judge
+        self._schedule = SCHEDULES[context.config.effort]
+        self._oracle = replace(with_repair(context).oracle, margin=MISCLASSIFICATION.margin)
+        class_scores = self._oracle.query(context.x, context.rows).scores
+        classes = self.goal.aim.classes_to_try(class_scores, context.labels, self._schedule.rounds[0][0])
+        for self._level in range(len(context.grid)):
+            self._follow_classes(classes)
+            # Only where an allowed answer has been found: phase 1 is the better search for one.
+            for search, rows, columns in self._on_scores(self._open() & (self._best() > -torch.inf).to(classes.device)):
+                self._submit(rows, search.ascend(self._judge.witnesses[rows, columns], self._schedule.steps), columns)
+            self._probe()
+            if self.keeps_witnesses:
+                rows, columns = (self._judge.levels == self._level).nonzero().T
+                cells = torch.stack([rows, self._judge.levels[rows, columns], columns], dim=1)
+                self.found.append((cells.cpu(), self._judge.witnesses[rows, columns].cpu()))
+
+    def _best(self) -> Tensor:
+        return self._judge.values[:, : self._level + 1].amax(1)
+
+    def _open(self) -> Tensor:
+        """[n, S] bool: not yet pushed far enough."""
+        return (self._best() <= self.goal.aim.sign * self.enough[self._level]).to(self._context.x.device)
+
+    def _search(self, rows: Tensor, enough: Tensor, **changes: object) -> _Search:
+        own = {"labels": self._context.labels[rows], "counter": self._context.counter.branch(len(rows))}
+        return _Search(replace(self._oracle, **own, **changes), self._context.threat(rows, self._level), enough)  # type: ignore[arg-type]
+
+    def _follow_classes(self, classes: Tensor) -> None:
+        """A few steps towards each class, and then more towards the best."""
+        if not len(rows := self._open().any(1).nonzero()[:, 0]):
+            return
+        classes, points = classes[rows], self._context.x[rows, None]
+        for ways, steps in self._schedule.rounds:
+            first, classes = 1.0 if points.shape[1] == 1 else _FIRST_STEP, classes[:, :ways]
+            loss, never = replace(self.goal, choices=classes.flatten()).loss, torch.full((classes.numel(),), torch.inf)
+            search = self._search(rows.repeat_interleave(classes.shape[1]), never, margin=loss)
+            search.ascend(points[:, :ways].expand(*classes.shape, *points.shape[2:]).flatten(0, 1), steps, first)
+            order = search.best.view_as(classes).argsort(dim=1, descending=True, stable=True)
+            classes, points = classes.gather(1, order), search.points[search.rows.view_as(order).gather(1, order)]
+        self._judge.submit(rows, points[:, 0], torch.full_like(rows, self._level), range(len(self.goal.names)))
+
+    def _probe(self) -> None:
+        still_open = self._open()
+        pilot = still_open & (still_open.cumsum(0) <= _PILOT)
+        masked = pilot.new_zeros(pilot.shape[1])
+        for search, rows, columns in self._on_scores(pilot):
+            won = self._submit(rows, search.square(None, self._schedule.probe, PROBE), columns)
+            self.probed, self.probe_wins = self.probed + len(won), self.probe_wins + int(won.sum())
+            masked = columns[won].bincount(minlength=len(masked)) > _MASKED * pilot.sum(0)
+        spared = pilot & self._oracle.model.random  # these have had their three chances
+        for search, rows, columns in self._on_scores(self._open() & masked & ~spared):
+            start = self._judge.witnesses[rows, columns]
+            self._submit(rows, search.square(start, self._schedule.queries, FROM_A_START), columns)
+
+    def _on_scores(self, chosen: Tensor) -> Iterator[tuple[_Search, Tensor, Tensor]]:
+        """One search for the ``chosen`` [n, S] pairs, if any. Sorted by column, a batch holds few kinds of score."""
+        (columns, rows), goal = chosen.T.nonzero().T, self.goal
+        # A search stops early only if it sees the score that the judge will see.
+        enough = [
+            torch.inf if self._oracle.model.random or name == "odin" else goal.aim.sign * unsaturated(name, value)
+            for name, value in zip(goal.names, self.enough[self._level], strict=True)
+        ]
+        if len(rows):
+            reading = {"margin": replace(goal, choices=columns).margin, "reads_features": "mahalanobis" in goal.names}
+            yield self._search(rows, torch.tensor(enough)[columns.cpu()], **reading), rows, columns
+
+    def _submit(self, rows: Tensor, points: Tensor, columns: Tensor) -> Tensor:
+        """[B] bool: which improved their own score. A point serves the other scores too, where that is free."""
+        won, levels = torch.zeros_like(rows, dtype=torch.bool), torch.full_like(rows, self._level)
+        free = [k for k, name in enumerate(self.goal.names) if name != "odin" and not self._oracle.model.random]
+        for column in columns.unique().tolist():
+            at, checked = columns == column, [column, *(k for k in free if k != column)]
+            won[at] = self._judge.submit(rows[at], points[at], levels[at], checked)[:, 0]
+        return won

@@ -1,0 +1,91 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from toys import Around, broken_at, correct, exact_distance, linear_problem, passes
+
+import rsbench
+from rsbench.attacks.adaptive.schedule import SCHEDULES
+from rsbench.models.external.wrapper import Wrapped
+
+
+@pytest.fixture
+def unrepaired(monkeypatch):
+    monkeypatch.setattr(Wrapped, "is_external", False)
+
+
+def adaptive(model, x, y, eps, **settings):
+    return rsbench.evaluate(model, x, y, eps, attack="adaptive", **settings)
+
+
+@pytest.mark.parametrize(("norm", "grid"), [("linf", "0:0.04:0.001"), ("l2", "0:0.2:0.005")])
+@pytest.mark.parametrize("classes", [10, 100])
+def test_every_samples_smallest_eps_is_exact_for_a_linear_model(norm, grid, classes):
+    model, x, y = linear_problem(classes, n=100)
+    results = adaptive(model, x, y, grid, norm=norm)
+    points = torch.tensor([*results.accuracy["eps"].unique(), torch.inf])
+    assert torch.equal(broken_at(results), points[torch.searchsorted(points, exact_distance(model, x, y, norm))])
+
+
+def test_a_rival_that_looks_far_but_is_steep_is_found():
+    layer = nn.Linear(2, 3)
+    layer.load_state_dict({"weight": torch.tensor([[0.0, 0], [1, 0], [0, 60]]), "bias": torch.tensor([0, -1.5, -35])})
+    model, x, y = nn.Sequential(nn.Flatten(), layer), torch.full((1, 1, 1, 2), 0.5), torch.tensor([0])
+    results = rsbench.evaluate(model, x, y, "0.1", attack="fgsm,adaptive")
+    assert correct(results, "adaptive") == [0]
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_the_top_of_a_curve_is_that_eps_alone_and_the_curve_costs_under_twice_as_much(net, digits, norm):
+    eps = {"linf": "0.06", "l2": "0.3"}[norm]
+    alone, curve = (adaptive(net, *digits, grid, norm=norm) for grid in (eps, f"0:{eps}"))
+    assert torch.equal(broken_at(alone).isinf(), broken_at(curve).isinf())
+    assert len(set(correct(curve))) > 4
+    assert passes(curve, "adaptive") < 2 * passes(alone, "adaptive")
+
+
+def test_it_matches_autoattack_at_under_a_tenth_of_its_passes(net, digits):
+    results = rsbench.evaluate(net, *digits, "0.1", attack="adaptive,torchattacks:AutoAttack")
+    assert 0 < correct(results, "adaptive")[0] == correct(results)[0] < 80
+    assert 10 * passes(results, "adaptive") < passes(results, "torchattacks:AutoAttack")
+
+
+@pytest.mark.parametrize("before", [lambda x: (x * 255).round() / 255, torch.Tensor.detach], ids=["round", "detach"])
+@pytest.mark.usefixtures("unrepaired")
+def test_effort_moves_to_square_when_there_is_no_gradient(net, digits, before):
+    honest = correct(adaptive(net, *digits, "0.1"))[0]
+    results = rsbench.evaluate(Around(net, before=before), *digits, "0.1", attack="adaptive,pgd,square")
+    assert correct(results, "pgd")[0] > honest + 20
+    assert correct(results, "adaptive")[0] <= min(honest + 5, correct(results, "square")[0] + 3)
+
+
+@pytest.mark.usefixtures("unrepaired")
+def test_the_probe_finds_masked_samples_among_honest_ones_that_are_nearer(monkeypatch):
+    model, x, y = linear_problem(2, n=400)
+    distance = exact_distance(model, x, y, "linf")
+    honest, masked = (y == 0) & (distance > 0.02), (y == 1) & (distance < 0.018) & (distance > 0.014)
+    # The masked class has far larger margins, so its samples rank last.
+    half = Around(model, after=lambda z: z.where(z[:, :1] > z[:, 1:], 1000 * z.detach()))
+    x, y = x[honest | masked], y[honest | masked]
+    assert correct(adaptive(half, x, y, "0.02")) == [honest.sum()]
+    monkeypatch.setitem(SCHEDULES, "standard", replace(SCHEDULES["standard"], probe=0))
+    assert correct(adaptive(half, x, y, "0.02")) == [len(x)]
+
+
+@pytest.mark.usefixtures("unrepaired")
+@pytest.mark.slow
+def test_more_effort_spends_more_and_finds_no_less(net, digits):
+    masked = Around(net, before=lambda x: (x * 8).round() / 8)
+    runs = [adaptive(masked, *digits, "0.1", effort=effort, limit=12) for effort in SCHEDULES]
+    assert passes(runs[0], "adaptive") < passes(runs[1], "adaptive") < passes(runs[2], "adaptive")
+    assert correct(runs[0]) >= correct(runs[1]) >= correct(runs[2])
+    assert correct(runs[0]) > correct(runs[2])
+
+
+@pytest.mark.usefixtures("unrepaired")
+def test_a_budget_that_ends_while_samples_still_break_is_reported(net, digits, monkeypatch):
+    masked = Around(net, before=torch.Tensor.detach)
+    monkeypatch.setitem(SCHEDULES, "quick", replace(SCHEDULES["standard"], budget=120, reward=0, probe=1))
+    assert "still breaking" in " ".join(adaptive(masked, *digits, "0.1", effort="quick").notes)
+    assert "still breaking" not in " ".join(adaptive(net, *digits, "0.1").notes)

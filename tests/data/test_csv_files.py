@@ -1,0 +1,168 @@
+"""Tables and texts from CSV files."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_wine
+from sklearn.metrics import f1_score, precision_score, recall_score
+
+import rsbench
+from rsbench.data.dataset import Columns, View
+from rsbench.data.load import load_dataset
+from rsbench.data.noise import with_label_noise
+
+
+@pytest.fixture
+def wine():
+    table = load_wine(as_frame=True).frame
+    table.to_csv("wine.csv", index=False)
+    return table
+
+
+def load(path, split=0, **columns):
+    return load_dataset(path, view=View(columns=Columns("target", **columns), split=split))
+
+
+def same(one, other):
+    return (one.train.fingerprint, one.test.fingerprint) == (other.train.fingerprint, other.test.fingerprint)
+
+
+def test_features_are_scaled_by_the_training_range_alone(wine):
+    data, values = load("wine.csv"), wine.drop(columns="target")
+    seen = values.iloc[data.train.index]
+    expected = ((values - seen.min()) / (seen.max() - seen.min())).iloc[data.test.index]
+    assert np.allclose(data.test.images().flatten(1), expected, atol=1e-6)
+    assert data.test.labels.tolist() == wine["target"][data.test.index].tolist()
+    assert sorted(data.test.index)[:12] != list(range(12))  # the file is sorted, and the split must not follow it
+    other = load("wine.csv", split=1)
+    assert set(other.test.index) != set(data.test.index) and not set(other.test.index) & set(other.train.index)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda t: t.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n").encode("utf-8-sig"),
+        lambda t: t.to_csv(index=False, sep="\t", quoting=1).encode(),
+        lambda t: t.to_csv().encode(),
+        lambda t: t.assign(id=range(1, len(t) + 1), constant=7).astype(float).to_csv(index=False).encode(),
+        lambda t: ("\n" + t.to_csv(index=False).replace(",", " , ").replace("\n", ",,\n\n") + ",,,\n").encode(),
+    ],
+)
+def test_a_table_as_spreadsheets_save_it_is_the_clean_one(wine, save):
+    Path("saved.csv").write_bytes(save(wine))
+    Path("saved.csv.gz").write_bytes(gzip.compress(save(wine)))
+    assert same(load("saved.csv"), load("wine.csv")) and same(load("saved.csv.gz"), load("wine.csv"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("a,target\n1,x\n,x\n3,y\n4,y", "row 3, column 'a': '' is a missing value"),
+        ("a,target\n1,x\nN/A,x\n3,y\n4,y", "'N/A' is a missing value"),
+        ("a,target\n1,x\n2,x\n3,y\n4,y\n10,", "row 6, column 'target'"),
+        ("a,target\n1,x\n2,x\n3,y\n4,y\n10,Total", "'Total' is the only row of its class"),
+        ("a,target\n1,x\n2,X\n3,y\n4,y", "only in case"),
+        ("a,b,target\n1,red,x\n2,blue,x\n3,red,y\n4,red,y", "--ignore"),
+        ("a,target\n1,x\n2 kg,x\n3,y\n4,y", "'2 kg' is no plain number"),
+        ("a;target\n999;x\n1.234;x\n3;y\n4;y", "may have decimals or thousands"),
+        ("a;target\n9,5;x\n1.25;x\n3;y\n4;y", "no plain number"),
+        ("Wines of 1991\na,target\n1,x\n2,y", "no title above it"),
+        ("a,a,target\n1,1,x\n2,2,y", "several columns named 'a'"),
+        ("a,ModelOracle\n1,x\n2,y", "Did you mean 'ModelOracle'"),
+        ('a\ttarget\n1\t"x\n2\tx\n3\ty "and" z\n4\ty', "must be quoted"),
+        ("a,target\n", "no rows"),
+        ("", "Cannot read"),
+        ("é,target\n1,x".encode("cp1252"), "UTF-8"),
+    ],
+)
+def test_a_table_that_cannot_be_read_names_the_cause(cli, content, cause):
+    Path("bad.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert cause in cli("train", "--data", "bad.csv", "--target", "target", status=2)
+    assert not Path("runs").exists()
+
+
+def test_an_ignored_column_has_no_say_in_the_decimal_mark():
+    Path("a.tsv").write_text("tags\tincome\ttarget\n1,2\t1,250\tx\n3\t980\tx\n4\t12,500\ty\n5\t7\ty")
+    with pytest.raises(rsbench.InputError, match="decimals or thousands"):
+        load("a.tsv", ignore=("tags",))
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("rsbench.data.csv_reader.MAX_CHARACTERS", 1000)
+    Path("bomb.csv.gz").write_bytes(gzip.compress(b"0" * 10**6))
+    with pytest.raises(rsbench.InputError, match="the limit"):
+        load("bomb.csv.gz")
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_every_stage_on_a_table_whose_rows_may_leave_the_training_range(wine, cli, norm):
+    wine.assign(alcohol=wine["alcohol"] + 30).drop(columns="target").iloc[:, ::-1].to_csv("far.csv", index=False)
+    flags = ["--data", "wine.csv", "--target", "target", "--model", "rsnn", "--method", "confusion", "--epochs", 15]
+    flags += ["--ood", "far.csv", "--norm", norm, "--eps", "0,0.1,1", "--effort", "quick", "--queries", 20]
+    assert "images" not in cli(
+        "run", *flags, "--save-adversarial", "--score", "mahalanobis", "--uncertainty-eps", "0.1"
+    )
+    worst = pd.read_csv("runs/wine/accuracy.csv").query("attack == 'worst-case'")["accuracy"].tolist()
+    assert worst[0] > 0.9 and worst[2] < 0.1 and pd.read_csv("runs/wine/ood.csv")["auroc"][0] == 1
+    store = rsbench.storage.store.Store(Path("runs/wine/store"))
+    files = Path("runs/wine/store/witnesses").rglob("*.json")
+    assert any((store.get(file.parent.absolute(), file.stem).tensors["points"] < -0.05).any() for file in files)
+    assert "none false" in cli("verify", "--out", "runs/wine")
+    assert "images only" in cli("attack", "--out", "runs/wine", "--attack", "art:FastGradientMethod", status=2)
+
+
+@pytest.mark.parametrize("kind", ["uniform", "asymmetric"])
+def test_label_noise_changes_exactly_its_share(wine, kind):
+    train = load("wine.csv").train
+    shift = (with_label_noise(train, 3, 0.4, kind, 0).labels - train.labels) % 3
+    assert (shift > 0).sum() == round(0.4 * len(train))
+    assert set(shift.tolist()) == ({0, 1, 2} if kind == "uniform" else {0, 1})
+
+
+def test_macro_scores_are_of_clean_test_labels_under_label_noise(wine):
+    settings = {"data": "wine.csv", "target": "target", "model": "cnn", "epochs": 20, "out": "out"}
+    row = rsbench.train(**settings, label_noise=0.5, noise_kind="asymmetric").iloc[0]
+    test = load("wine.csv").test
+    answers = rsbench.load_model("out", "cnn").predict(test.images()).classes
+    expected = [score(test.labels, answers, average="macro") for score in (precision_score, recall_score, f1_score)]
+    assert row[["macro_precision", "macro_recall", "macro_f1"]].tolist() == pytest.approx(expected)
+    assert row["accuracy"] < rsbench.train(**settings, label_noise=0)["accuracy"][0] - 0.1
+
+
+@pytest.fixture
+def news():
+    """Flags for texts on three topics, with a tiny untrained BERT."""
+    transformers = pytest.importorskip("transformers")
+    words, random = [a + b for a in "abcd" for b in "xyz"], np.random.RandomState(0)
+    vocabulary = {word: k for k, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    transformers.BertTokenizer(vocabulary).save_pretrained("bert")
+    config = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(vocabulary), **config)).save_pretrained("bert")
+    rows = [
+        (" ".join(random.choice(words[3 * k : 3 * k + 3], 6 + n % 9)), "abcd"[k]) for k in range(4) for n in range(40)
+    ]
+    table = pd.DataFrame(rows, columns=["text", "target"]).drop_duplicates()
+    pd.concat([known := table.query("target != 'd'"), known.replace(" ", "\n", regex=True)]).to_csv("news.csv")
+    table.query("target == 'd'")["text"].rename("tweet").to_csv("tweets.csv", index=False)
+    return ["--data", "news.csv", "--text", "text", "--target", "target", "--backbone", "hf:bert"]
+
+
+def test_texts_are_budgeted_trained_and_doubted_but_not_attacked(news, cli):
+    flags = ["--model", "cnn,rsnn", "--method", "confusion", "--learning-rate", 0.01, "--epochs", 5]
+    assert "repeat earlier ones" in cli("run", *news, *flags, "--ood", "tweets.csv")
+    assert pd.read_csv("runs/news/clean.csv").eval("n == 24 and accuracy > 0.9").all()
+    ood = pd.read_csv("runs/news/ood.csv")
+    assert "odin" not in set(ood["score"]) and ood.query("score == 'mahalanobis'")["auroc"].min() > 0.9
+    for stage in (["attack"], ["audit"], ["uncertainty", "--eps", "0.1"], ["run", "--eps", "0.1"]):
+        assert "does not attack or audit text" in cli(*stage, "--out", "runs/news", status=2)
+    assert "no ε-ball" in cli("train", "--out", "runs/news", "--model", "cnn-adv", status=2)
+
+    x = load("news.csv", text="text", encoder="bert", max_tokens=32).test.images()
+    model = rsbench.load_model("runs/news", "rsnn")
+    assert torch.allclose(model(x), torch.cat([model(one[None]) for one in x]), atol=1e-4)
+    model.backbone.net.net.save_pretrained("bert")
+    assert "Training cnn" in cli("train", "--out", "runs/news", "--model", "cnn", "--epochs", 5)

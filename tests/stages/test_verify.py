@@ -1,0 +1,77 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from toys import Around
+
+import rsbench
+from rsbench.storage.store import Store
+
+
+@pytest.fixture
+def saved(project, cli):
+    cli(*project, "--attack", "adaptive", "--save-adversarial")
+    return Store(Path("out/store"))
+
+
+def forge(store, change):
+    """Alter one witness, and keep its checksum right."""
+    card = next(store.root.glob("witnesses/*/*/*.json"))
+    namespace = str(card.parent.relative_to(store.root))
+    entry = store.get(namespace, card.stem)
+    entry.tensors["points"][0] = change(entry.tensors["points"][0], int(entry.tensors["rows"][0]))
+    store.put(namespace, card.stem, entry.card, entry.tensors)
+
+
+def test_an_honest_run_verifies_without_its_data_or_an_attack(saved, cli):
+    Path("data.npz").unlink()
+    verification = rsbench.verify("out")
+    assert len(verification.claims) == pd.read_csv("out/samples.csv")["broken_at"].count() > 20
+    assert (verification.claims["status"] == "holds").all()
+    assert "none false" in cli("verify", "--out", "out")
+
+
+@pytest.mark.parametrize("how", ["answered rightly", "outside the ball"])
+def test_a_false_witness_fails(saved, cli, digits, how):
+    forge(saved, lambda point, row: digits[0][row] if how == "answered rightly" else 1 - point)
+    assert "False" in cli("verify", "--out", "out", status=1)
+
+
+def test_a_claim_without_a_witness_fails(saved, cli):
+    samples = pd.read_csv("out/samples.csv")
+    samples.loc[samples["broken_at"].isna().idxmax(), "broken_at"] = 0.1
+    samples.to_csv("out/samples.csv", index=False)
+    assert "Missing" in cli("verify", "--out", "out", status=1)
+
+
+def test_an_accuracy_that_the_samples_do_not_bear_out_fails(saved, cli):
+    pd.read_csv("out/accuracy.csv").assign(correct=0, accuracy=0).to_csv("out/accuracy.csv", index=False)
+    assert "disagrees" in cli("verify", "--out", "out", status=1)
+
+
+def test_changed_weights_fail(saved, cli, net):
+    torch.save(net.state_dict() | {"4.bias": net[4].bias + 1e-4}, "net.pt")
+    assert "not those that were attacked" in cli("verify", "--out", "out", status=1)
+
+
+def test_a_run_without_witnesses_says_how_to_get_them(project, cli):
+    cli(*project)
+    assert "--save-adversarial" in cli("verify", "--out", "out", status=2)
+
+
+def test_witnesses_hold_under_other_rounding(net, digits):
+    rsbench.evaluate(Around(net), *digits, "0:0.2", attack="pgd,adaptive", out="out", save_adversarial=True)
+    other_machine = Around(net, after=lambda z: z + 1e-5 * (1e4 * z).sin())
+    assert rsbench.verify("out", other_machine).ok
+
+
+def test_borderline_witnesses_are_listed_apart_and_do_not_fail():
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(1, 2))
+    model.load_state_dict({"1.weight": torch.tensor([[0.0], [1.0]]), "1.bias": torch.tensor([0.5, 0.0])})
+    x, y = torch.tensor([0.40001, 0.45]).view(2, 1, 1, 1), torch.tensor([0, 0])
+    rsbench.evaluate(model, x, y, "0.1", attack="adaptive", out="out", save_adversarial=True)
+    verification = rsbench.verify("out", model)
+    assert verification.claims["status"].tolist()[:2] == ["borderline", "holds"]
+    assert verification.ok
+    assert "Borderline" in str(verification)

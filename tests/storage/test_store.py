@@ -1,0 +1,121 @@
+"""Killed runs, full disks, changed inputs and small memories."""
+
+import errno
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from toys import Around, correct, tables
+
+import rsbench
+from rsbench.storage.store import Store
+
+SMALL = {"model": "rsnn,bnn", "epochs": 3, "train_limit": 100, "method": "confusion", "backbone": "fast-cifar"}
+SMALL |= {"limit": 12, "shard_size": 6, "eps": "0,0.1", "attack": "pgd,noise", "steps": 2, "draws": 2}
+SMALL |= {"effort": "quick", "uncertainty_limit": 2, "score": "entropy"}
+
+
+@pytest.mark.slow
+def test_a_run_killed_again_and_again_ends_with_the_same_tables_and_weights(tmp_path, monkeypatch):
+    rsbench.run(out="whole", **SMALL)
+    put, stored = Store.put, []
+
+    def put_then_die(store, namespace, key, card, tensors):
+        entry = put(store, namespace, key, card, tensors)
+        if namespace != "shards" and not namespace.startswith("witnesses"):
+            stored.append((namespace, key))
+            if len(stored) % (9 if namespace.startswith("uncertainty") else 4) == 2:
+                raise KeyboardInterrupt
+        return entry
+
+    monkeypatch.setattr(Store, "put", put_then_die)
+    monkeypatch.setattr("rsbench.stages.checkpoints.SAVE_EVERY_SECONDS", 0)
+    kills, settings = 0, SMALL
+    while True:
+        try:
+            rsbench.run(out="broken", **settings)
+            break
+        except KeyboardInterrupt:
+            kills, settings = kills + 1, {}
+    assert kills > 5
+    assert len(stored) == len(set(stored))
+    assert tables(tmp_path / "broken") == tables(tmp_path / "whole")
+    for file in Path("whole/store/checkpoints").glob("*.safetensors"):
+        assert file.read_bytes() == Path("broken/store/checkpoints", file.name).read_bytes()
+
+
+@pytest.mark.parametrize("room", [0, 3, 12])
+def test_a_full_disk_loses_nothing(project, cli, tmp_path, monkeypatch, room):
+    cli(*project)
+    before, left = tables(tmp_path / "out"), iter(range(room))
+
+    def fsync(_):
+        if next(left, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert "No space left" in cli(*project, "--attack", "pgd", status=1)
+    assert tables(tmp_path / "out") == before
+    assert not list(tmp_path.rglob("*.tmp"))
+    cli(*project, "--attack", "pgd")
+    cli(*project, "--attack", "pgd", "--out", "fresh")
+    assert tables(tmp_path / "out") == tables(tmp_path / "fresh")
+
+
+def test_finished_work_is_reused_and_damaged_work_is_redone(project, cli, tmp_path):
+    assert "Attacking mine" in cli(*project)
+    before = tables(tmp_path / "out")
+    assert "Attacking mine" not in cli(*project)
+    for file in tmp_path.glob("out/store/attacks/*/*/*.safetensors"):
+        file.write_bytes(file.read_bytes()[:-1] + b"\7")
+    assert "does not match its card" in cli(*project)
+    assert tables(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("changed", ["weights", "data", "forward", "std"])
+def test_no_stale_result_is_reused(project, cli, net, digits, tmp_path, changed):
+    cli(*project)
+    before = tables(tmp_path / "out")
+    if changed == "weights":
+        torch.save(net.state_dict() | {"4.bias": 3 * torch.randn(10)}, "net.pt")
+    elif changed == "data":
+        np.savez("data.npz", x_test=digits[0][:40].numpy() * 0.7, y_test=digits[1][:40].numpy())
+    elif changed == "forward":
+        Path("net.py").write_text(Path("net.py").read_text().replace("forward(x)", "forward(x**3)"))
+    flags = [*project, *(["--std", 2] if changed == "std" else [])]
+    cli(*flags)
+    cli(*flags, "--out", "fresh")
+    assert tables(tmp_path / "out") == tables(tmp_path / "fresh") != before
+
+
+def test_an_edit_of_forward_in_a_notebook_is_noticed(net, digits, tmp_path):
+    model = Around(net)
+    first = rsbench.evaluate(model, *digits, "0.1", attack="fgsm", out=tmp_path)
+    model.before = lambda x: x.round()
+    assert correct(rsbench.evaluate(model, *digits, "0.1", attack="fgsm", out=tmp_path)) > correct(first)
+
+
+def test_changed_steps_rerun_the_attack(project, cli):
+    costs = []
+    for steps in (2, 20):
+        cli(*project, "--steps", steps)
+        costs.append(pd.read_csv("out/cost.csv").set_index("attack").loc["margin", "backwards"])
+    assert costs[1] > 5 * costs[0]
+
+
+def test_the_batch_shrinks_when_memory_runs_out(net, digits, tmp_path):
+    def small_memory(x):
+        if len(x) > 20:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x
+
+    settings = {"attack": "pgd,adaptive", "effort": "quick", "batch_size": 64}
+    results = rsbench.evaluate(Around(net, before=small_memory), *digits, "0.1", out=tmp_path, **settings)
+    device = json.loads((tmp_path / "manifest.json").read_text())["device"]
+    assert (device["batch_size"], device["batch_shrunk_from"]) == (16, [64, 32])
+    assert correct(results) == correct(rsbench.evaluate(net, *digits, "0.1", **settings))
