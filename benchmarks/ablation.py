@@ -5,7 +5,7 @@ from dataclasses import replace
 import harness
 from harness import Case
 
-from rsbench.attacks.adaptive.schedule import SCHEDULES
+from rsbench.attacks.adaptive.scheduler import SCHEDULES
 
 CASES = (
     Case("mnist_wk17a", "linf", "0.13", 300),

@@ -1,4 +1,4 @@
-"""The commands as Python calls. Keywords are the settings' names: ``train(data="mnist", epochs=10)``."""
+"""The public names. The commands' keywords are the settings' names: ``train(data="mnist", epochs=10)``."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,13 +8,16 @@ import pandas as pd
 from torch import nn
 
 from rsbench.config.request import Request
-from rsbench.core.classifier import Classifier
+from rsbench.core.classifier import Classifier, Prediction
 from rsbench.core.compute import resolve_device
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.focal_sets import FocalSets
 from rsbench.execution.estimate import DryRun
+from rsbench.models.competitor import HeadOnBackbone, Options
+from rsbench.models.random_sets import BeliefHead, MassHead
 from rsbench.report.ablation import Study
 from rsbench.report.audit import Audit
+from rsbench.report.paper.merge import write_report
 from rsbench.report.tables import Results
 from rsbench.report.uncertainty_text import Uncertainty
 from rsbench.stages import RUN, STAGES, command, study
@@ -22,7 +25,9 @@ from rsbench.stages.checkpoints import restore
 from rsbench.stages.command import Place, open_request
 from rsbench.stages.in_memory import Array, run_in_memory
 from rsbench.stages.predict import predict_files
+from rsbench.stages.verify import verify
 from rsbench.storage import keys
+from rsbench.storage.focal_file import load_focal_sets
 from rsbench.storage.folder import RunFolder
 
 

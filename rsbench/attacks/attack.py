@@ -14,7 +14,7 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION, Goal
 from rsbench.attacks.judge import Judge
 from rsbench.attacks.oracle import ModelOracle
-from rsbench.attacks.threats.base import Threat, ThreatGrid
+from rsbench.attacks.threats import Threat, ThreatGrid
 from rsbench.core.compute import full_precision
 
 

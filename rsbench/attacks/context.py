@@ -11,7 +11,7 @@ from rsbench.attacks.ascent import Observer, Steps, projected_ascent
 from rsbench.attacks.judge import Judge
 from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.square import WHOLE, square_search
-from rsbench.attacks.threats.base import Threat
+from rsbench.attacks.threats import Threat
 from rsbench.core.choices import Effort
 
 CLEARANCE = 1e-3  # in log-probability: far more than two machines' rounding differs by

@@ -8,7 +8,7 @@ from torch import Tensor
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import Goal
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import ThreatGrid
 
 CHANCES = 3  # for each sample, ε and column of a random model, so that luck does not add up
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import pandas as pd
-
 from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.threats import NORMS
 from rsbench.data.named import DOWNLOADS
@@ -28,16 +26,13 @@ _SOURCES = {
 }
 
 
-def listing(files: Sequence[str] = ()) -> pd.DataFrame:
-    """``kind``, ``name`` and ``summary`` of each model, attack, norm and data source."""
+def listing(files: Sequence[str] = ()) -> str:
     registry = registry_with(files)
-    usual = default_names(registry)
-    models = {
-        name: (vars(kind).get("summary") or f"From {kind.file}") + " (default)" * (name in usual)
-        for name, kind in registry.items()
-    }
+    models = {name: vars(kind).get("summary") or f"From {kind.file}" for name, kind in registry.items()}
+    models |= {name: f"{models[name]} (default)" for name in default_names(registry)}
     attacks = {name: attack.summary for name, attack in ATTACKS.items()}
     norms = {name: f"{norm.symbol}; the default --eps is {norm.default_grid}" for name, norm in NORMS.items()}
     groups = {"model": models | _TRAINED, "attack": attacks | _LIBRARIES, "norm": norms, "data": _SOURCES}
-    rows = [(kind, *item) for kind, group in groups.items() for item in group.items()]
-    return pd.DataFrame(rows, columns=["kind", "name", "summary"])
+    width = max(len(name) for group in groups.values() for name in group)
+    lines = {flag: [f"  {name:{width}}  {text}" for name, text in group.items()] for flag, group in groups.items()}
+    return "\n\n".join("\n".join([f"--{flag}", *own]) for flag, own in lines.items())

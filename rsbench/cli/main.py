@@ -153,10 +153,4 @@ def list_(competitor: tuple[str, ...]) -> None:
     """Show the models, attacks, norms and data sources."""
     from rsbench.cli.listing import listing
 
-    table = listing(competitor)
-    width = table["name"].str.len().max()
-    groups = [
-        "\n".join([f"--{kind}", *(f"  {row.name:{width}}  {row.summary}" for row in rows.itertuples())])
-        for kind, rows in table.groupby("kind", sort=False)
-    ]
-    click.echo("\n\n".join(groups))
+    click.echo(listing(competitor))

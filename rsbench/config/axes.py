@@ -73,7 +73,6 @@ def combinations_of(values: Mapping[str, Any]) -> list[Combination]:
                 inner = inner[table]
             inner[key] = value
         checked_settings(settings)
-        combinations.append(
-            Combination({".".join(p[1:] or p): value for p, value in zip(axes, chosen, strict=True)}, settings)
-        )
+        choice = {".".join(place[1:] or place): value for place, value in zip(axes, chosen, strict=True)}
+        combinations.append(Combination(choice, settings))
     return combinations

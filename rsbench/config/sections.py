@@ -6,31 +6,10 @@ None means that the default depends on the data or on other settings.
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    JsonValue,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from rsbench.config.fields import (
-    ClassLists,
-    Grid,
-    Line,
-    Listed,
-    Minutes,
-    Names,
-    Section,
-    Size,
-    Text,
-    Texts,
-    distinct,
-    setting,
-    with_underscores,
-)
+from rsbench.config import fields
+from rsbench.config.fields import Grid, Line, Listed, Names, Section, Size, Text, Texts, setting
 from rsbench.core.choices import MAX_SIDE, Augmentation, Effort, Interpolation, Kind, NoiseKind, OptimiserName
 
 _Output = Literal[
@@ -38,7 +17,7 @@ _Output = Literal[
     "pre-evidence:softplus", "pre-evidence:relu", "pre-evidence:exp", "pre-evidence:elu",
 ]  # fmt: skip
 _Percent = Annotated[float, Field(gt=0, le=100), AfterValidator(lambda value: value / 100 if value > 1 else value)]
-_Seeds = Annotated[tuple[NonNegativeInt, ...], Listed, AfterValidator(distinct), Field(min_length=1)]
+_Seeds = Annotated[tuple[NonNegativeInt, ...], Listed, AfterValidator(fields.distinct), Field(min_length=1)]
 _Method = Literal["umap", "tsne", "confusion", "umap+confusion", "tsne+confusion"]
 _Weights = Annotated[tuple[NonNegativeFloat, ...], Listed, Field(min_length=3, max_length=3)]
 _Means = Annotated[tuple[float, ...], Listed]
@@ -53,17 +32,16 @@ def _by_kind(**defaults: Any) -> Callable[[dict[str, Any]], Any]:
     return lambda given: defaults[kind_of(given)]
 
 
-def _usual_rate(given: dict[str, Any]) -> float:
+def _rate(given: dict[str, Any]) -> float:
     afresh = 0.02 if given.get("optimiser") == "muon" else 1e-3
     return 3e-5 if given.get("text") else 1e-4 if given.get("pretrained") else afresh
 
 
+_BATCH_SIZE = _by_kind(image=128, table=32, text=16)
+
+
 class Data(Section):
-    data: Text = setting(
-        "digits",
-        "NAME|PATH",
-        "A name from 'rsbench list', an .npz or .csv file, or a folder of class folders. Default: digits.",
-    )
+    data: Text = setting("digits", "NAME|PATH", "A name (default: digits), an .npz or .csv file, or an image folder.")
     data_root: Text = setting("data", "DIR", "Where named data sets are downloaded to. Default: data.")
     limit: int | None = setting(None, "N", "Use only the first N test samples.", gt=0)
     samples: Text | None = setting(None, "FILE", "A list of the test images to use, one a line.")
@@ -120,7 +98,7 @@ class ExternalModelConfig(InputsAndOutputs, ImageFiles):
     @model_validator(mode="before")
     @classmethod
     def _spelled_as_flags(cls, values: Any) -> Any:
-        return with_underscores(values, "[[models]]") if isinstance(values, Mapping) else values
+        return fields.with_underscores(values, "[[models]]") if isinstance(values, Mapping) else values
 
 
 class Models(Section):
@@ -138,14 +116,10 @@ class Models(Section):
 
 
 class Budgeting(Section):
-    method: _Method = setting(
-        "umap+confusion",
-        "NAME",
-        "What ranks the focal sets: umap, tsne, confusion, umap+confusion (default) or tsne+confusion.",
-    )
+    method: _Method = setting("umap+confusion", "NAME", "umap, tsne, confusion, or a sum. Default: umap+confusion.")
     sets: int | None = setting(None, "K", "Focal sets of two or more classes. Default: twice the classes.", ge=0)
     extractor: str = setting("cnn", "cnn|timm:NAME", "The network whose features are used to choose the focal sets.")
-    add_set: ClassLists = setting((), "cat,dog...", "A focal set to add to the K chosen ones.")
+    add_set: fields.ClassLists = setting((), "cat,dog...", "A focal set to add to the K chosen ones.")
 
 
 class Training(Section):
@@ -159,17 +133,11 @@ class Training(Section):
     pretrained: bool = setting(False, "", "Start a timm backbone from its published weights.")
     epochs: int = setting(_by_kind(image=30, table=100, text=10), "N", "Default: 30; tables 100, text 10.", gt=0)
     train_limit: int | None = setting(None, "N", "Train on only the first N samples.", gt=0)
-    train_batch_size: int = setting(
-        _by_kind(image=128, table=32, text=16), "N", "Default: 128; tables 32, text 16.", ge=2
-    )
+    train_batch_size: int = setting(_BATCH_SIZE, "N", "Default: 128; 32 for tables, 16 for text.", ge=2)
     optimiser: OptimiserName = setting("adam", "adam|sgd|muon", "Default: adam. sgd has a momentum of 0.9.")
     bfloat16: bool = setting(False, "", "Train in mixed precision on a CPU too.")
-    learning_rate: PositiveFloat = setting(
-        _usual_rate, "RATE", "Default: 0.001; muon 0.02, pretrained 1e-4, text 3e-5."
-    )
-    cooldown: float = setting(
-        0.25, "SHARE", "Of training, at whose end the rate falls to 0. Default: 0.25.", ge=0, le=1
-    )
+    learning_rate: PositiveFloat = setting(_rate, "RATE", "Default: 0.001; muon 0.02, pretrained 1e-4, text 3e-5.")
+    cooldown: float = setting(0.25, "SHARE", "The rate falls to 0 in this last share. Default: 0.25.", ge=0, le=1)
     weight_decay: NonNegativeFloat = setting(0.0, "RATE", "Default: 0.")
     augment: Augmentation | None = setting(None, "none|shift|shift+flip", "Default: shift for colour, else none.")
     label_noise: float = setting(0.0, "SHARE", "Make this share of the training labels wrong. Default: 0.", ge=0, lt=1)
@@ -193,11 +161,7 @@ class Search(Section):
 
 
 class Sweep(Section):
-    eps: Grid | None = setting(
-        None,
-        "GRID",
-        "On pixels in [0, 1]: 8/255, a list, A:B:STEP, or A:B for seven points. Default: 0:0.05 (0:0.5 in L2).",
-    )
+    eps: Grid | None = setting(None, "GRID", "For pixels in [0, 1]: 8/255, a list, A:B:STEP or A:B. Default: 0:0.05.")
     attack: Names | None = setting(
         None,
         "NAMES...",
@@ -231,7 +195,13 @@ class Execution(Section):
     workers: int | None = setting(None, "N", "Local processes. Default: one for each GPU.", ge=1, le=256)
     cpus: int | None = setting(None, "N", "Threads of each worker. Default: an equal share; Slurm 1.", ge=1, le=1024)
     partition: Line | None = setting(None, "NAME", "The Slurm partition.")
-    time: Minutes = setting(240, "MINUTES|H:MM:SS", "A Slurm job's limit, at which it requeues. Default: 4 hours.")
+    time: fields.Minutes = setting(240, "MINUTES|H:MM:SS", "A Slurm job requeues after this. Default: 4 hours.")
     gpus: Text | None = setting(None, "[TYPE:]1", "A GPU for each Slurm job.", pattern=r"^([\w.-]+:)?1$")
     memory: Text | None = setting(None, "SIZE", "Of each Slurm job, such as 16G.", pattern=r"^\d+[KMGT]B?$")
     sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], bool | Line] = {}
+
+
+class AllSections(
+    Execution, Uncertainty, Audit, Sweep, Search, Threat, Training, Budgeting, ExternalModel, Models, ImageFiles, Data
+):
+    """Fields are checked from the last base to the first, so the defaults of training can depend on the data."""

@@ -9,25 +9,9 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from rsbench.attacks.context import AttackConfig
-from rsbench.attacks.threats import find_norm
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import ThreatGrid, find_norm
 from rsbench.config.fields import Section, with_underscores
-from rsbench.config.sections import (
-    Audit,
-    Budgeting,
-    Data,
-    Execution,
-    ExternalModel,
-    ExternalModelConfig,
-    ImageFiles,
-    Models,
-    Search,
-    Sweep,
-    Threat,
-    Training,
-    Uncertainty,
-    kind_of,
-)
+from rsbench.config.sections import AllSections, ExternalModel, ExternalModelConfig, kind_of
 from rsbench.core.choices import Kind
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.grid import parse_grid
@@ -44,11 +28,7 @@ ADDED_SECTIONS: list[type[Section]] = []
 """Those that stages declare in their own files."""
 
 
-class Settings(
-    Execution, Uncertainty, Audit, Sweep, Search, Threat, Training, Budgeting, ExternalModel, Models, ImageFiles, Data
-):
-    """Fields are checked from the last base to the first, so the defaults of training can depend on the data."""
-
+class Settings(AllSections):
     @property
     def kind(self) -> Kind:
         return kind_of(vars(self))

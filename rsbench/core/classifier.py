@@ -133,6 +133,27 @@ class Classifier(nn.Module):
             return as_float64(torch.cat([self(part, seeds) for part in parts]))
 
 
+class WithReadout(Classifier):
+    """One whose raw outputs are read by another."""
+
+    readout: Classifier
+
+    def log_probs(self, raw: Tensor) -> Tensor:
+        return self.readout.log_probs(raw)
+
+    def class_scores(self, raw: Tensor) -> Tensor:
+        return self.readout.class_scores(raw)
+
+    def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
+        return self.readout.loss(raw, labels)
+
+    def uncertainty(self, raw: Tensor) -> dict[str, Tensor]:
+        return self.readout.uncertainty(raw)
+
+    def nonconformity(self, raw: Tensor) -> dict[str, Tensor]:
+        return self.readout.nonconformity(raw)
+
+
 class SampledClassifier(Classifier):
     """A model whose raw outputs are logits [B, S, N] of S members or draws; it predicts their mean softmax."""
 

@@ -1,7 +1,9 @@
 """The exceptions that users see, and helpers for their messages."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -24,3 +26,11 @@ def unknown(kind: str, name: str, known: Iterable[str], other: str = "") -> Inpu
 def summary(error: BaseException) -> str:
     """Another library's exception on one line, to quote inside a message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(": .")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        remedy = f"In the rsbench folder run: pip install '.[{extra}]'"
+        raise InputError(f"{module} is not installed, or is broken ({summary(error)}). {remedy}") from error

@@ -105,18 +105,13 @@ class _CodePickler(pickle.Pickler):
 
 
 def _names(code: CodeType) -> list[str]:
-    return [
-        *code.co_names,
-        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
-    ]
+    inner = [part for part in code.co_consts if isinstance(part, CodeType)]
+    return [*code.co_names, *(name for part in inner for name in _names(part))]
 
 
 def _file_of(module: str) -> str:
-    return (
-        sysconfig.get_path("stdlib")
-        if module in sys.stdlib_module_names
-        else vars(sys.modules.get(module, sys)).get("__file__") or ""
-    )
+    file = vars(sys.modules.get(module, sys)).get("__file__") or ""
+    return sysconfig.get_path("stdlib") if module in sys.stdlib_module_names else file
 
 
 def _is_installed(file: str) -> bool:

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from rsbench.core.errors import InputError, summary
+from rsbench.core.errors import InputError, import_extra, summary
 from rsbench.data.csv_reader import Sheet, read_sheet, sheet_name
 from rsbench.data.dataset import Columns, Dataset, Split, View
 
@@ -21,10 +21,7 @@ _AT_ONCE = 1024
 
 def from_hub(kind: str, name: str, **arguments: Any) -> Any:
     """``transformers.KIND.from_pretrained`` of a repository or a folder, whose own code is never run."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError("transformers is not installed. In the rsbench folder run: pip install '.[hf]'") from error
+    transformers = import_extra("transformers", "hf")
     hub = transformers.logging
     level, had_bars = hub.get_verbosity(), hub.is_progress_bar_enabled()
     hub.set_verbosity_error()  # or it lists the unused weights of the pretraining head, for every network
@@ -33,7 +30,7 @@ def from_hub(kind: str, name: str, **arguments: Any) -> Any:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **arguments)
     except Exception as error:  # the hub client's errors share no base class with those of transformers
         raise InputError(
-            f"Cannot load hf:{name} as a text encoder ({summary(error)}). Check the name. If the download failed, "
+            f"Cannot load hf:{name} ({summary(error)}). Check the name. If the download failed, "
             f"run 'hf download {name}' on a machine with a network and copy ~/.cache/huggingface here."
         ) from error
     finally:

@@ -70,10 +70,8 @@ def _decoding(splits: Sequence[Split]) -> Iterator[CostEstimate]:
         if isinstance(split.read, Pictures):
             few, started = split.index[:: math.ceil(len(split) / 16)], time.perf_counter()
             size = Pictures(split.read.files, split.read.decoder, None)(few).nbytes // len(few) * len(split)
-            seconds, work = (
-                (time.perf_counter() - started) / len(few) * len(split),
-                f"decode at most {len(split)} images",
-            )
+            seconds = (time.perf_counter() - started) / len(few) * len(split)
+            work = f"decode at most {len(split)} images"
             yield CostEstimate("data", "", None, work, 0, seconds, 0, size * split.read.is_large)
 
 

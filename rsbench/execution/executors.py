@@ -21,7 +21,7 @@ import torch
 
 from rsbench.config.settings import Settings
 from rsbench.core.digest import digest
-from rsbench.core.errors import InputError, summary
+from rsbench.core.errors import InputError, import_extra, summary
 
 log = logging.getLogger(__name__)
 _LONGEST_WAIT = 30  # seconds, between two looks at the queue
@@ -104,19 +104,13 @@ class Local:
 
 class Slurm:
     def __init__(self, settings: Settings, out: Path) -> None:
-        try:
-            import submitit
-        except ImportError as error:
-            raise InputError("submitit is not installed. In the rsbench folder run: pip install '.[slurm]'") from error
+        submitit = import_extra("submitit", "slurm")
         folder = out.absolute() / "logs"
         if not re.fullmatch(r"[\w/.,=+-]+", str(folder)):  # Slurm and submitit would read a % in it as a pattern
             folder = Path.home() / ".cache" / "rsbench" / digest(str(folder))
         self.threads = settings.cpus or 1
-        given = {
-            "partition": settings.partition,
-            "gres": settings.gpus and f"gpu:{settings.gpus}",
-            "mem": settings.memory,
-        }
+        gres = settings.gpus and f"gpu:{settings.gpus}"
+        given = {"partition": settings.partition, "gres": gres, "mem": settings.memory}
         try:
             self.executor = submitit.SlurmExecutor(folder, max_num_timeout=_REQUEUES)
         except RuntimeError as error:

@@ -13,7 +13,7 @@ from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import EOT_DRAWS, ModelOracle, Response
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import rival_margin
 from rsbench.core.compute import Batcher, full_precision
 from rsbench.core.seeds import make_generator
@@ -87,16 +87,14 @@ def timed(work: Callable[[int], object], most: int, device: torch.device) -> tup
 
 
 def measure_throughput(
-    deployed: DeployedModel, test: Split, grid: ThreatGrid | None, device: torch.device, key: str
+    deployed: DeployedModel, test: Split, grid: ThreatGrid | None = None, is_trained: bool = False
 ) -> Throughput:
-    """A model with no ``key`` is not trained yet."""
+    assert deployed.probe is not None
+    device = deployed.probe.device
     sample, model, kept = test[: deployed.batcher.size], deployed.model, []
     responses: dict[int, Response] = {}
-    x, labels, rows = (
-        as_pixels(sample.images(), device),
-        sample.labels.to(device),
-        torch.arange(len(sample), device=device),
-    )
+    x, labels = as_pixels(sample.images(), device), sample.labels.to(device)
+    rows = torch.arange(len(x), device=device)
 
     def step(count: int) -> None:
         responses[count] = oracle.query(x[:count], rows[:count], MISCLASSIFICATION.loss)
@@ -108,13 +106,14 @@ def measure_throughput(
         return saved
 
     with full_precision(device), torch.no_grad():
-        proposer = replace(deployed, probe=x[:2]).proposer
-        oracle = ModelOracle(proposer, labels, deployed.batcher, QueryCounter(len(x), device), make_generator("pace"))
+        oracle = ModelOracle(
+            deployed.proposer, labels, deployed.batcher, QueryCounter(len(x), device), make_generator()
+        )
         each, call, count = timed(step, len(x), device)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
             replace(oracle, batcher=Batcher(1)).query(x[:1], rows[:1], MISCLASSIFICATION.loss)
     (margin, scores, gradient), passes, (right, unbroken) = responses[count], 2 * oracle.draws_per_query, _UNTRAINED
-    if key and grid:
+    if is_trained and grid:
         slope = (gradient * grid.around(x[:count]).steepest(gradient, x[:count])).flatten(1).sum(1)
         distance = (-rival_margin(scores, labels[:count]) / slope).nan_to_num(0.0).cpu()
         right = float((margin < 0).float().mean())

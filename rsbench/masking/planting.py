@@ -19,8 +19,8 @@ from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.repair.calls import with_gradient_of
 from rsbench.attacks.repair.proposals import propose
 from rsbench.attacks.repair.taps import Tap, Taps
-from rsbench.attacks.threats.base import ThreatGrid
-from rsbench.core.classifier import Classifier
+from rsbench.attacks.threats import ThreatGrid
+from rsbench.core.classifier import Classifier, WithReadout
 from rsbench.masking.evidence import Planted
 
 IMAGES = 20
@@ -33,12 +33,12 @@ class _Pass(NamedTuple):
     tables: list[Tensor]
 
 
-class _Planted(Classifier):
+class _Planted(WithReadout):
     """The blend takes the place of ``taps``, or with none, of the raw outputs, which the head is yet to read."""
 
     def __init__(self, model: Classifier, taps: Sequence[Tap]) -> None:
         super().__init__()
-        self.model, self.taps, self.n_classes = model, list(taps), model.n_classes
+        self.readout, self.taps, self.n_classes = model, list(taps), model.n_classes
 
     def read(self, x: Tensor) -> _Pass:
         features: list[Tensor | None] = []
@@ -48,7 +48,7 @@ class _Planted(Classifier):
             return table
 
         with Taps(len(x), self.taps, note) as taps:
-            raw = self.model(x)
+            raw = self.readout(x)
         if not self.taps:
             return _Pass(taps.features, [raw])
         return _Pass(features[0], [taps.results[tap] for tap in self.taps])
@@ -77,17 +77,8 @@ class _Planted(Classifier):
             return ends[0] + shares[0].view(-1, *[1] * (ends.ndim - 1)) * (ends[1] - ends[0])
 
         with Taps(len(x), self.taps, lambda tap, table: blend(self.ends[self.taps.index(tap)]).to(table)) as taps:
-            raw = self.model(x)
+            raw = self.readout(x)
         return raw if self.taps else blend(self.ends[0])
-
-    def log_probs(self, raw: Tensor) -> Tensor:
-        return self.model.log_probs(raw)
-
-    def class_scores(self, raw: Tensor) -> Tensor:
-        return self.model.class_scores(raw)
-
-    def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
-        return self.model.loss(raw, labels)
 
 
 def planted_test(oracle: ModelOracle, x: Tensor, grid: ThreatGrid, attack: str, config: AttackConfig) -> Planted:
@@ -122,9 +113,8 @@ def planted_test(oracle: ModelOracle, x: Tensor, grid: ThreatGrid, attack: str, 
             continue
         tried += 1
         for name in found:
-            result = run_attack(
-                ATTACKS[name], deployed, image, label, grid, config, oracle.generator, None, counter.count
-            )
+            arguments = image, label, grid, config, oracle.generator
+            result = run_attack(ATTACKS[name], deployed, *arguments, on_passes=counter.count)
             found[name] += int(result.broken.sum())
     why_not = "" if tried else "no readout could tell one corner of a ball from the others"
     return Planted(tried, found[attack], found["noise"], why_not)

@@ -12,7 +12,7 @@ from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.repair.roughness import SMALL_STEP, slope_error
 from rsbench.attacks.repair.select import unless_it_fails
-from rsbench.attacks.threats.base import Threat
+from rsbench.attacks.threats import Threat
 from rsbench.core.classifier import rival_margin
 
 _ROUNDS_TO_ONE = -16.6  # log 2^-24: a margin below this leaves a float32 probability of exactly 1

@@ -13,8 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from torch import Tensor
 
 from rsbench.attacks.losses import Outputs, input_gradient, log_odds
-from rsbench.attacks.threats import NORMS, find_norm
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import NORMS, ThreatGrid, find_norm
 from rsbench.core.choices import Kind
 from rsbench.core.course import Batch
 from rsbench.core.grid import parse_eps

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rsbench.core.choices import Kind
-from rsbench.core.errors import InputError, summary, unknown
+from rsbench.core.errors import InputError, import_extra, summary, unknown
 from rsbench.models.encoder import Encoder
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
@@ -89,19 +89,16 @@ def default_backbone(shape: tuple[int, ...], kind: Kind = "image") -> str:
     return "fast-cifar" if channels > 1 and min(height, width) >= 16 else "small-cnn"
 
 
-def check_timm_name(name: str) -> None:
-    try:
-        import timm
-    except ImportError as error:
-        raise InputError("timm is not installed. In the rsbench folder run: pip install '.[timm]'") from error
+def timm_with(name: str) -> Any:
+    """The library, once it is known to have this model."""
+    timm = import_extra("timm", "timm")
     if not timm.is_model(name):
         raise InputError(f"timm has no model called {name!r}. timm.list_models() gives the names.")
+    return timm
 
 
 def timm_config(name: str) -> dict[str, Any]:
-    check_timm_name(name)
-    import timm
-
+    timm = timm_with(name)
     try:
         return timm.get_pretrained_cfg(name).to_dict()
     except (RuntimeError, AttributeError) as error:
@@ -110,9 +107,7 @@ def timm_config(name: str) -> dict[str, Any]:
 
 def timm_model(name: str, **arguments: object) -> nn.Module:
     """``timm.create_model``, with a wrong name or a failed download as bad input."""
-    check_timm_name(name)
-    import timm
-
+    timm = timm_with(name)
     try:
         return timm.create_model(name, **arguments)
     except Exception as error:  # the hub client's errors share no base class with timm's

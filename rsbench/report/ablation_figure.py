@@ -1,11 +1,8 @@
 """The figure of a grid of runs: a panel for each main measure, a line for each setting, a mark for each model."""
 
-import math
-
 from rsbench.report.ablation import Study
-from rsbench.report.figures import MARKERS, canvas, rendered
+from rsbench.report.figures import MARKERS, panels, png_and_pdf
 
-_COLUMNS = 4
 _MOST_PANELS = 12
 _TALLEST = 12  # inches, of a panel
 _WIDEST = 12  # inches, of the settings' names
@@ -18,11 +15,10 @@ def ablation_figure(study: Study) -> dict[str, bytes]:
     rows["setting"] = [", ".join(map(str, values)) for values in rows[list(study.axes)].to_numpy()]
     settings, models = (rows.sort_index()[column].unique().tolist() for column in ("setting", "model"))
     titles = rows["title"].unique()[:_MOST_PANELS]
-    columns, lines = min(len(titles), _COLUMNS), math.ceil(len(titles) / _COLUMNS)
     height = min(_TALLEST, 0.9 + len(settings) * (0.2 + 0.1 * len(models)))
     labels = min(_WIDEST, 1 + 0.07 * max(map(len, settings)))
-    with canvas(labels + 2.4 * columns, 0.9 + lines * height) as figure:
-        axes, marks = figure.subplots(lines, columns, sharey=True, squeeze=False).flatten(), {}
+    with panels(len(titles), lambda wide, tall: (labels + 2.4 * wide, 0.9 + tall * height)) as (figure, axes, columns):
+        marks = {}
         for axis, title in zip(axes, titles, strict=False):
             for model, own in rows[rows["title"] == title].groupby("model"):
                 k = models.index(model)
@@ -31,11 +27,8 @@ def ablation_figure(study: Study) -> dict[str, bytes]:
                 marks[model] = axis.errorbar(100 * own["mean"], places, xerr=100 * own["std"].fillna(0), **style)
             axis.set(title=title, xlabel="%", ylim=(len(settings) - 0.5, -0.5))
             axis.set_yticks(range(len(settings)), settings)
-            axis.grid(alpha=0.25)
-        for axis in axes[len(titles) :]:
-            axis.remove()
         figure.supylabel(", ".join(study.axes), fontsize=9)
         figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=2 * columns)
         if (runs := rows["runs"].max()) > 1:
             figure.suptitle(f"Mean ± standard deviation of {runs} runs")
-        return {f"figures/ablation.{kind}": rendered(figure, kind) for kind in ("png", "pdf")}
+        return png_and_pdf(figure, "ablation")

@@ -9,7 +9,6 @@ from rsbench.core.classifier import Classifier
 from rsbench.models.random_sets import RandomSetReader
 from rsbench.uq.metrics import accepted
 from rsbench.uq.record import Thresholds
-from rsbench.uq.scores import KNOWN
 
 _SETS = 3
 _LIGHTEST = 0.005
@@ -59,7 +58,8 @@ def _heaviest(masses: Tensor, sets: Sequence[Sequence[int]], class_names: Sequen
 
 def in_words(table: pd.DataFrame) -> str:
     lines: list[str] = []
-    last = None
+    last, others = None, ("file", "model", "seed", "class", "probability", "accepted", "decided_by", "threshold")
+    scores = table.columns.difference([*others, "belief", "plausibility", "sets"], sort=False)
     for row in table.to_dict("records"):
         if row["file"] != last:
             lines += [""] * bool(lines) + [last := row["file"]]
@@ -69,7 +69,7 @@ def in_words(table: pd.DataFrame) -> str:
             word, sign = ("accept", "≤") if row["accepted"] else ("REJECT", ">")
             verdict = f"{word} ({row['decided_by']} {row[row['decided_by']]:.3g} {sign} {row['threshold']:.3g})"
         lines.append(f"  {who}: {row['class']}, with probability {row['probability']:.3f}; {verdict}")
-        lines.append("    " + ", ".join(f"{name} {row[name]:.3g}" for name in KNOWN if pd.notna(row.get(name))))
+        lines.append("    " + ", ".join(f"{name} {row[name]:.3g}" for name in scores if pd.notna(row[name])))
         if pd.notna(row.get("sets")):
             lines.append(f"    belief to plausibility [{row['belief']:.3f}, {row['plausibility']:.3f}]; {row['sets']}")
     return "\n".join(lines)

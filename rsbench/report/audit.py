@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import pandas as pd
 
@@ -51,18 +52,18 @@ class Audit:
         name = row["model"] + (f" (seed {row['seed']})" if self.verdicts["seed"].nunique() > 1 else "")
         yield f"{name}: {row['verdict']}" + (f" ({row['cause']})" if row["cause"] else "")
         if pd.notna(row["reported_accuracy"]):
-            yield _line(
-                "Result",
-                f"PGD reports {row['reported_accuracy']:.1%}, and the true accuracy is at most "
-                f"{row['corrected_accuracy']:.1%} "
-                f"({NORM_NAMES[row['norm']]} ε = {row['eps']:.4g}, {row['n']} samples).",
-            )
+            yield _line("Result", result_sentence(row))
         for title, column in (("Why", "explanation"), ("Repair", "repair"), ("To do", "remedy")):
             if row[column]:
                 yield _line(title, row[column])
         own = self.checks[(self.checks["model"] == row["model"]) & (self.checks["seed"] == row["seed"])]
         for check in own[own["status"] == "fail"].itertuples():
             yield _line("Failed" if row["verdict"] == "masked" else "Warning", f"{check.check}: {check.detail}.")
+
+
+def result_sentence(row: Any) -> str:
+    found = f"PGD reports {row.reported_accuracy:.1%}, and the true accuracy is at most {row.corrected_accuracy:.1%}"
+    return f"{found} ({NORM_NAMES[row.norm]} ε = {row.eps:.4g}, {row.n} samples)."
 
 
 def _line(title: str, text: str) -> str:

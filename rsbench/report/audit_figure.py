@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from rsbench.core.intervals import wilson
 from rsbench.masking.evidence import Evidence
 from rsbench.report.audit import ModelAudit
-from rsbench.report.figures import canvas, rendered
+from rsbench.report.figures import canvas, png_and_pdf
 from rsbench.report.tables import NORM_NAMES
 
 _REPORTED, _DEAD = "C1", "C3"
@@ -31,7 +31,7 @@ def audit_figure(findings: Sequence[ModelAudit], grid: Sequence[Fraction], norm:
             _accuracies(left, finding.evidence, grid, norm)
             _gradient_norms(middle, finding.evidence)
             _path(right, finding.evidence)
-        return {f"figures/audit.{kind}": rendered(figure, kind) for kind in ("png", "pdf")}
+        return png_and_pdf(figure, "audit")
 
 
 def _accuracies(axis: Any, evidence: Evidence, grid: Sequence[Fraction], norm: str) -> None:

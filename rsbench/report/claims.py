@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from rsbench.attacks.ledger import WORST_CASE
-from rsbench.core.errors import InputError, summary
+from rsbench.report.tables import read_table
 
 BORDER = 1e-4  # in log-probability: two machines' rounding can move a margin by less than this
 STATUSES = ("holds", "borderline", "false", "missing")
@@ -46,45 +46,17 @@ class Verification:
         return "\n\n".join([*parts, *self.problems, verdict])
 
 
-def read_claims(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """(samples.csv, accuracy.csv)."""
-    types = {"model": str, "seed": int, "attack": str}
-    columns = {
-        "samples.csv": types | {"index": int, "label": int, "broken_at": float},
-        "accuracy.csv": types | {"eps": float, "n": int, "correct": int, "accuracy": float},
-    }
-    tables = []
-    for name, dtypes in columns.items():
-        try:
-            tables.append(
-                pd.read_csv(
-                    folder / name,
-                    usecols=list(dtypes),
-                    dtype=dtypes,
-                    keep_default_na=False,
-                    na_values={"broken_at": [""]},
-                )
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"Cannot read {folder / name} ({summary(error)}). 'rsbench attack' writes it again."
-            ) from error
-    return tables[0], tables[1]
-
-
-def settle(
-    samples: pd.DataFrame, accuracy: pd.DataFrame, evidence: Sequence[pd.DataFrame], problems: Sequence[str]
-) -> Verification:
+def settle(folder: Path, evidence: Sequence[pd.DataFrame], problems: Sequence[str]) -> Verification:
     """Each claim gets the status of its best witness. A clean image is the witness of a claim at ε = 0."""
+    columns = {"model": str, "seed": int, "attack": str, "index": int, "label": int, "broken_at": float}
+    samples = read_table(folder / "samples.csv", **columns)[[*columns]]
+    accuracy = read_table(folder / "accuracy.csv", model=str, seed=int, attack=str, eps=float, n=int, correct=int)
     claims = samples.dropna(subset="broken_at").reset_index(drop=True).assign(status="missing", lead=float("nan"))
     problems = [*problems, *_disagreements(samples, accuracy)]
     if evidence:
         found = pd.concat(evidence, ignore_index=True)
-        pairs = (
-            claims.drop(columns=["status", "lead"])
-            .reset_index(names="claim")
-            .merge(found, on=_SAMPLE, suffixes=("", "_by"))
-        )
+        numbered = claims.drop(columns=["status", "lead"]).reset_index(names="claim")
+        pairs = numbered.merge(found, on=_SAMPLE, suffixes=("", "_by"))
         clean = pairs["attack_by"] == ""
         theirs = (pairs["attack_by"] == pairs["attack"]) | (pairs["attack"] == WORST_CASE)
         pairs = pairs[

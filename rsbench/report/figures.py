@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -46,16 +46,33 @@ def rendered(figure: "Figure", kind: str = "png") -> bytes:
     return stream.getvalue()
 
 
+@contextmanager
+def panels(count: int, size: Callable[[int, int], tuple[float, float]]) -> Iterator[tuple["Figure", Any, int]]:
+    """(figure, axes, columns) of ``count`` panels that share their y axis. ``size`` is told (columns, rows)."""
+    columns, rows = min(count, _COLUMNS), math.ceil(count / _COLUMNS)
+    with canvas(*size(columns, rows)) as figure:
+        axes = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
+        for axis in axes[count:]:
+            axis.remove()
+        for axis in axes[:count]:
+            axis.grid(alpha=0.25)
+        yield figure, axes[:count], columns
+
+
+def png_and_pdf(figure: "Figure", name: str) -> dict[str, bytes]:
+    picture = rendered(figure)
+    figure.set_layout_engine("none")  # the layout is found, and takes longer than the drawing
+    return {f"figures/{name}.png": picture, f"figures/{name}.pdf": rendered(figure, "pdf")}
+
+
 def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, bytes]:
     """A panel for each model, with a line for each attack; and one that compares the models' worst cases."""
     means = accuracy.groupby(["model", "attack", "eps"])[["accuracy", "ci_low", "ci_high"]].mean() * 100
     notes = clean.groupby("model")["note"].max()
     titles = {model: f"{model} ({note})" if note else model for model, note in notes.items()}
     attacks = sorted(accuracy["attack"].unique(), key=attack_order)
-    panels = len(titles) + (len(titles) > 1)
-    columns, rows = min(panels, _COLUMNS), math.ceil(panels / _COLUMNS)
-    with canvas(max(6.5, 3.3 * columns), 2.8 * rows + 1.1) as figure:
-        axes = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
+    count = len(titles) + (len(titles) > 1)
+    with panels(count, lambda columns, rows: (max(6.5, 3.3 * columns), 2.8 * rows + 1.1)) as (figure, axes, columns):
         lines = {}
         for axis, (model, title) in zip(axes, titles.items(), strict=False):
             for place, attack in enumerate(attacks):
@@ -63,30 +80,24 @@ def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, by
                     lines[attack] = _curve(axis, means.loc[model, attack], place, bold=attack == WORST_CASE)
             axis.set_title(title)
         if len(titles) > 1:
-            last = axes[panels - 1]
+            last = axes[-1]
             worst = [_curve(last, means.loc[model, WORST_CASE], k, bold=False) for k, model in enumerate(titles)]
             last.legend(worst, list(titles.values()), fontsize=8)
             last.set_title("worst case of each model")
-        for axis in axes[panels:]:
-            axis.remove()
         first = accuracy.iloc[0]
-        for axis in axes[:panels]:
+        for axis in axes:
             axis.set(ylim=(-3, 103), xlabel=f"{NORM_NAMES[first['norm']]} ε")
-            axis.grid(alpha=0.25)
         shown = [attack for attack in attacks if attack in lines]
         figure.legend([lines[attack] for attack in shown], shown, loc="outside lower center", ncols=2 + 2 * columns)
         figure.supylabel("accuracy (%)", fontsize=9)
         figure.suptitle(f"{first['dataset']}, {first['n']} test samples; bands are 95% Wilson intervals")
-        return {f"figures/accuracy.{kind}": rendered(figure, kind) for kind in ("png", "pdf")}
+        return png_and_pdf(figure, "accuracy")
 
 
 def _curve(axis: Any, points: pd.DataFrame, place: int, bold: bool) -> Any:
     colour = "black" if bold else f"C{place}"
-    style = (
-        {"linewidth": 2.2, "zorder": 1.5, "marker": "."}
-        if bold
-        else {"linewidth": 1, "marker": MARKERS[place % len(MARKERS)]}
-    )
+    style: dict[str, Any] = {"linewidth": 1, "marker": MARKERS[place % len(MARKERS)]}
+    style |= {"linewidth": 2.2, "zorder": 1.5, "marker": "."} if bold else {}
     (line,) = axis.plot(points.index, points["accuracy"], color=colour, markersize=3, **style)
     if len(points) == 1:
         axis.vlines(points.index, points["ci_low"], points["ci_high"], color=colour, alpha=0.5)
@@ -114,11 +125,8 @@ def embedding_picture(budget: Budget, class_names: Sequence[str], embedding: str
             box = {"boxstyle": "round", "facecolor": "white", "edgecolor": f"C{k}", "alpha": 0.85}
             axis.annotate(class_names[k], centres[k], ha="center", va="center", bbox=box)
         name = {"umap": "UMAP", "tsne": "t-SNE", "pca": "PCA"}[embedding]
-        axis.set(
-            title=f"{name} of the features. Lines are pairs (thicker is better), shades are larger sets.",
-            xticks=[],
-            yticks=[],
-        )
+        title = f"{name} of the features. Lines are pairs (thicker is better), shades are larger sets."
+        axis.set(title=title, xticks=[], yticks=[])
         listed = [
             f"{k + 1}.  {{{', '.join(class_names[m] for m in s.members)[:48]}}}"
             for k, s in enumerate(budget.sets[:_LISTED_SETS])

@@ -14,10 +14,7 @@ def macro_scores(predictions: np.ndarray, labels: np.ndarray) -> dict[str, float
     found = precision_recall_fscore_support(
         labels, predictions, labels=np.unique(labels), average="macro", zero_division=0
     )
-    return {
-        f"macro_{name}": round(float(value), 10)
-        for name, value in zip(("precision", "recall", "f1"), found[:3], strict=True)
-    }
+    return {f"macro_{name}": round(float(found[k]), 10) for k, name in enumerate(("precision", "recall", "f1"))}
 
 
 def is_collapsed(predictions: np.ndarray, labels: np.ndarray) -> bool:

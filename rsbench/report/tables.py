@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ import pandas as pd
 from rsbench.attacks.ledger import WORST_CASE, Record, smallest_eps
 from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.threats import NORMS
+from rsbench.core.errors import InputError, summary
 from rsbench.core.intervals import wilson
 from rsbench.report.statistics import is_collapsed, macro_scores
 
 COLLAPSED = "collapsed"
 NORM_NAMES = {name: norm.symbol for name, norm in NORMS.items()}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_WORDS = ("dataset", "model", "attack", "ood", "class", "note", "explanation", "remedy")
 WIDTH = 100
 
 
@@ -53,7 +56,7 @@ class Results:
         names = self.comparison["model"] + self.comparison["note"].map(lambda note: note and f" ({note})")
         table.index = pd.MultiIndex.from_arrays([names, self.comparison["attack"]])
         table = table.iloc[np.lexsort([self.comparison["attack"].map(attack_order), names.factorize()[0]])]
-        notes = [textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ") for note in self.notes]
+        notes = bullets(self.notes)
         kinds = self.comparison.query("seeds > 1").groupby(["seeds", "spread"])["model"].unique()
         over = [f"{n} {kind}" + f" ({', '.join(models)})" * (len(kinds) > 1) for (n, kind), models in kinds.items()]
         spread = f"\nMean ± standard deviation over {' or '.join(over)}" * bool(over)
@@ -63,6 +66,10 @@ class Results:
 def attack_order(name: str) -> int:
     """For people: ours from the registry, then the libraries', and the worst case last."""
     return list(ATTACKS).index(name) if name in ATTACKS else len(ATTACKS) + (name == WORST_CASE)
+
+
+def bullets(notes: Sequence[str]) -> list[str]:
+    return [textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ") for note in notes]
 
 
 def with_spread(mean: float, spread: float, digits: int = 1, sign: str = "±") -> str:
@@ -85,6 +92,19 @@ def csv_bytes(table: pd.DataFrame) -> bytes:
     for column in table.columns.intersection(["eps", "broken_at"]):
         table[column] = table[column].map({eps: decimal(eps) for eps in table[column].dropna().unique()})
     return table.to_csv(index=False, lineterminator="\n").encode()
+
+
+def read_table(path: Path, **columns: type) -> pd.DataFrame:
+    """Undoes `csv_bytes`. The named ``columns`` must be there, with these types."""
+    try:
+        table = pd.read_csv(path, dtype=dict.fromkeys(_WORDS, str), keep_default_na=False, na_values=[""])
+        for name in table.columns.intersection(_WORDS):
+            table[name] = [
+                text[1:] if text == as_text(text[1:]) != text[1:] else text for text in table[name].fillna("")
+            ]
+        return table.astype(columns)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"Cannot read {path} ({summary(error)}). Repeat the command that wrote it.") from error
 
 
 def _counts(correct: np.ndarray | int, n: int) -> dict[str, object]:
@@ -136,11 +156,7 @@ def tabulate(
         if spent := record.attacks.get(name):
             cost.append((*row.values(), spent.forwards, spent.backwards, round(spent.seconds, 4)))
             flags += [(*row.values(), flag, count) for flag, count in sorted(spent.flags.items()) if count]
-    flags += [
-        (record.model, record.seed, "clean", "nan_output", record.nan_outputs)
-        for record in records
-        if record.nan_outputs
-    ]
+    flags += [(one.model, one.seed, "clean", "nan_output", one.nan_outputs) for one in records if one.nan_outputs]
     by_eps, clean = pd.concat(accuracy, ignore_index=True), clean_table(dataset, records)
     return Results(
         by_eps,

@@ -39,11 +39,8 @@ def tabulate_uncertainty(
     dataset: str, settings: Settings, eps: Sequence[Fraction], records: Sequence[ScoreRecord], notes: Sequence[str]
 ) -> Uncertainty:
     ood, calibration = score_tables(records, eps)
-    evidence = [
-        (found.model, found.seed, *_diagnosis(found, ood, settings))
-        for found in records
-        if found.is_evidential and "vacuity" in found.names
-    ]
+    evidential = [found for found in records if found.is_evidential and "vacuity" in found.names]
+    evidence = [(found.model, found.seed, *_diagnosis(found, ood, settings)) for found in evidential]
     cost = [
         (found.model, found.seed, aim, *vars(spent).values()) for found in records for aim, spent in found.costs.items()
     ]

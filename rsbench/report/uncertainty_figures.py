@@ -1,12 +1,11 @@
 """The figures of the uncertainty stage. Curves of single images are those of the first seed."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from rsbench.report.figures import canvas, rendered
+from rsbench.report.figures import canvas, panels, png_and_pdf
 from rsbench.report.tables import NORM_NAMES
 from rsbench.report.uncertainty_text import Uncertainty
 from rsbench.uq import metrics
@@ -14,7 +13,6 @@ from rsbench.uq.record import ScoreRecord
 from rsbench.uq.scores import KNOWN, SIGNED
 
 _COLUMNS = 4
-_COLOURS = dict(zip(KNOWN, [*(f"C{k}" for k in range(10)), "black"], strict=True))
 _DASHES = ("-", "--", ":", "-.")
 _SMALLEST = 1e-30  # on a histogram's axis; lower scores join its first bin
 
@@ -36,37 +34,33 @@ def uncertainty_figures(result: Uncertainty, records: Sequence[ScoreRecord]) -> 
     return files
 
 
-def _saved(figure: Any, name: str) -> dict[str, bytes]:
-    picture = rendered(figure)
-    figure.set_layout_engine("none")  # the layout is found, and takes longer than the drawing
-    return {f"figures/uncertainty_{name}.png": picture, f"figures/uncertainty_{name}.pdf": rendered(figure, "pdf")}
-
-
 def _panels(
     name: str, firsts: Sequence[ScoreRecord], draw: Callable[[Any, ScoreRecord], None], x: str, y: str, title: str
 ) -> dict[str, bytes]:
     """A panel for each model, and one legend."""
-    columns, rows = min(len(firsts), _COLUMNS), math.ceil(len(firsts) / _COLUMNS)
-    with canvas(max(6.5, 3.1 * columns), 2.6 * rows + 1.2) as figure:
-        axes = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
+    with panels(len(firsts), lambda wide, tall: (max(6.5, 3.1 * wide), 2.6 * tall + 1.2)) as (figure, axes, columns):
         entries: dict[str, Any] = {}
         for axis, found in zip(axes, firsts, strict=False):
             draw(axis, found)
             axis.set(title=found.model, xlabel=x)
-            axis.grid(alpha=0.25)
             entries |= {line.get_gid(): line for line in axis.lines if line.get_gid()}
-        for axis in axes[len(firsts) :]:
-            axis.remove()
         if entries:
             labels = sorted(entries, key=lambda label: KNOWN.index(label) if label in KNOWN else len(KNOWN))
             figure.legend([entries[label] for label in labels], labels, loc="outside lower center", ncols=3 + columns)
         figure.supylabel(y, fontsize=9)
         figure.suptitle(title)
-        return _saved(figure, name)
+        return png_and_pdf(figure, f"uncertainty_{name}")
+
+
+def _colour(score: str) -> str:
+    """The same in every figure. A user's score has one of ten further colours, by its name."""
+    others = ("teal", "gold", "navy", "lime", "maroon", "indigo", "tan", "magenta", "darkgreen", "salmon")
+    known = [*(f"C{k}" for k in range(10)), "black"]
+    return known[KNOWN.index(score)] if score in KNOWN else others[sum(score.encode()) % len(others)]
 
 
 def _line(axis: Any, x: Any, y: Any, score: str, dash: int = 0) -> None:
-    axis.plot(x, y, _DASHES[dash % len(_DASHES)], color=_COLOURS[score], linewidth=1.1, gid=None if dash else score)
+    axis.plot(x, y, _DASHES[dash % len(_DASHES)], color=_colour(score), linewidth=1.1, gid=None if dash else score)
 
 
 def _name_dashes(axis: Any, found: ScoreRecord) -> None:
@@ -100,7 +94,7 @@ def _detection(result: Uncertainty, axis: Any, found: ScoreRecord) -> None:
         for score in found.names:
             curve = means.loc[name, score]
             _line(axis, curve.index, curve["auroc"], score, dash)
-            axis.fill_between(curve.index, curve["ci_low"], curve["ci_high"], color=_COLOURS[score], alpha=0.1, lw=0)
+            axis.fill_between(curve.index, curve["ci_low"], curve["ci_high"], color=_colour(score), alpha=0.1, lw=0)
     _name_dashes(axis, found)
     _chance(axis)
 
@@ -133,11 +127,11 @@ def _histograms(firsts: Sequence[ScoreRecord], title: str) -> dict[str, bytes]:
                 steps = _histogram(axis, score, groups)
         figure.legend(steps, ["test samples", *firsts[0].ood], loc="lower center", ncols=_COLUMNS)
         figure.suptitle(f"{title}: clean scores; higher is less sure", y=1 - 0.1 / height)
-        return _saved(figure, "histograms")
+        return png_and_pdf(figure, "uncertainty_histograms")
 
 
 def _histogram(axis: Any, score: str, groups: Sequence[np.ndarray]) -> list[Any]:
-    in_logs = score not in (*SIGNED, "odin")
+    in_logs = score in KNOWN and score not in (*SIGNED, "odin")
     groups = [(np.log10(values.clip(_SMALLEST)) if in_logs else values)[np.isfinite(values)] for values in groups]
     edges = np.histogram_bin_edges(np.concatenate(groups).round(9), 40)
     axis.set_title(f"log₁₀ {score}" if in_logs else score, fontsize=8, pad=2)

@@ -1,7 +1,6 @@
 """The uncertainty stage for people: a summary of its tables, and sentences on what those would hide."""
 
 import math
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from rsbench.report.statistics import is_collapsed
-from rsbench.report.tables import NORM_NAMES, WIDTH, csv_bytes
+from rsbench.report.tables import NORM_NAMES, bullets, csv_bytes
 from rsbench.uq.record import ScoreRecord
 from rsbench.uq.scores import GENERIC, KNOWN
 
@@ -112,11 +111,7 @@ def printout(result: Uncertainty) -> str:
         f"{row.model} (seed {row.seed}) is {row.verdict}. {row.explanation}" for row in result.evidence.itertuples()
     ]
     chosen = ["Tables by ε show the score that is best when clean. The CSV files have them all."]
-    notes = [
-        textwrap.fill(note, WIDTH, initial_indent="- ", subsequent_indent="  ")
-        for note in (*chosen, *verdicts, *result.notes)
-    ]
-    return "\n\n".join([*filter(None, parts), "\n".join(notes)])
+    return "\n\n".join([*filter(None, parts), "\n".join(bullets([*chosen, *verdicts, *result.notes]))])
 
 
 def _ordered(scores: pd.Index) -> list[str]:

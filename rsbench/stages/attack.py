@@ -110,14 +110,7 @@ def estimate_attacks(runner: AttackRunner, attacks: Sequence[Attack], workload: 
     speed, count, counted = workload.throughput, 0, runner.context.estimated
     for shard in runner.shards if len(runner.positive) else ():
         for attack in runner.missing(shard, attacks):
-            work = (
-                runner.model.name,
-                runner.model.seed,
-                len(shard.split),
-                shard.number,
-                runner.positive.eps,
-                runner.config,
-            )
+            work = runner.model.name, runner.model.seed, str(shard.rows), runner.positive.eps, runner.config
             if (attack.name, *work) in counted:
                 continue
             counted.add((attack.name, *work))

@@ -9,7 +9,7 @@ import torch
 
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.registry import is_from_library
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import ThreatGrid
 from rsbench.config.fields import Section
 from rsbench.config.settings import ADDED_SECTIONS
 from rsbench.core.errors import InputError
@@ -166,9 +166,7 @@ class EvaluationStage(Stage):
 
     def _estimate(self, name: str, seed: int) -> Iterator[CostEstimate]:
         runner = self.runner(name, seed)
-        throughput = measure_throughput(
-            runner.deployed, runner.test, runner.positive, self.context.device, runner.model.key
-        )
+        throughput = measure_throughput(runner.deployed, runner.test, runner.positive, bool(runner.model.key))
         workload = Workload(throughput, runner.deployed, runner.shards[0].split)
         work = self.estimate(runner, workload)
         if workload.passes:

@@ -33,9 +33,8 @@ class BudgetStage(Stage):
         return values[0]
 
     def files(self, result: Budget) -> dict[str, bytes]:
-        return {
-            _FILE: focal_sets_bytes(result, self.dataset.class_names, self.settings.method, self.settings.extractor)
-        }
+        names, settings = self.dataset.class_names, self.settings
+        return {_FILE: focal_sets_bytes(result, names, settings.method, settings.extractor)}
 
     def figures(self, result: Budget) -> dict[str, bytes]:
         embedding = embedding_of(self.settings.method)

@@ -12,7 +12,7 @@ from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.focal_sets import MAX_SETS, FocalSets
 from rsbench.data.dataset import Split
-from rsbench.models.backbones import check_timm_name
+from rsbench.models.backbones import timm_with
 from rsbench.models.cnn import CNN
 from rsbench.models.competitor import Role
 from rsbench.stages.checkpoints import CheckpointCache
@@ -32,7 +32,7 @@ class Budgeter:
         dataset = cache.dataset
         features.check_size(cache.train, dataset.n_classes)
         if self.extractor.startswith("timm:"):
-            check_timm_name(self.extractor.removeprefix("timm:"))
+            timm_with(self.extractor.removeprefix("timm:"))
         elif self.extractor != CNN.name:
             raise unknown("extractor", self.extractor, [CNN.name], "timm:NAME")
         self.count = set_count(settings.sets, dataset.n_classes)
@@ -65,16 +65,15 @@ class Budgeter:
 
     def timm_extractor(self) -> features.TimmExtractor | None:
         name, cache = self.extractor.removeprefix("timm:"), self.cache
-        return (
-            None if self.extractor == CNN.name else features.TimmExtractor(name, cache.dataset.shape).to(cache.device)
-        )
+        return None if name == CNN.name else features.TimmExtractor(name, cache.dataset.shape).to(cache.device)
+
+    def samples(self) -> tuple[Split, Split]:
+        cache = self.cache
+        return features.samples(cache.train, cache.validation, cache.dataset.n_classes, embedding_of(self.method))
 
     def _choose(self) -> Budget:
-        cache = self.cache
         log.info("Choosing %d focal sets by %s, on the features of %s.", self.count, self.method, self.extractor)
-        seen, held_out = features.samples(
-            cache.train, cache.validation, cache.dataset.n_classes, embedding_of(self.method)
-        )
+        seen, held_out = self.samples()
         embedded, probs = self._features_and_probabilities(seen, held_out)
         return choose_sets(embedded, seen.labels, probs, self.method, self.count, self.added)
 

@@ -188,12 +188,8 @@ class CheckpointCache:
         else:
             notes = self._train(model, role, seed, key)
         self._check_users(model, is_trained=True)
-        made = {
-            "device": self.device.type,
-            "threads": torch.get_num_threads(),
-            "batch_size": self.batcher.size,
-            "seconds": round(time.perf_counter() - started, 1),
-        }
+        made = {"device": self.device.type, "threads": torch.get_num_threads(), "batch_size": self.batcher.size}
+        made["seconds"] = round(time.perf_counter() - started, 1)
         card = {**self._description(role, seed), "class_names": self.dataset.class_names, "made": made}
         card |= {name: value for name, value in (("notes", notes), ("file", model.file)) if value}
         entry = self.store.put(keys.CHECKPOINTS, key, card, model.state_dict())

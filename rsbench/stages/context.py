@@ -147,9 +147,8 @@ class Context:
     def external_surrogate(self) -> ModelHandle | None:
         if not (self.surrogate and is_external(self.surrogate)):
             return None
-        return external.surrogate(
-            self.surrogate, self.externals[0].dataset if self.externals else self.data, self.device
-        )
+        dataset = self.externals[0].dataset if self.externals else self.data
+        return external.surrogate(self.surrogate, dataset, self.device)
 
     def datasets(self) -> dict[tuple[str, int], Dataset]:
         """Of each (model, seed), in the order in which they are measured."""

@@ -80,9 +80,7 @@ def from_module(
 
 def _check_classes(name: str, outputs: int, dataset: Dataset) -> None:
     n = len(dataset.test)
-    shapes = (
-        f"{name} gives outputs of shape {(n, outputs)}, but the labels of {dataset.name} need {(n, dataset.n_classes)}"
-    )
+    shapes = f"{name} gives outputs of shape {(n, outputs)}, but {dataset.name} needs {(n, dataset.n_classes)}"
     if outputs < dataset.n_classes:
         raise InputError(f"{shapes}. Check that the model was trained on these classes, numbered from 0.")
     if outputs > dataset.n_classes and dataset.declared_classes:
@@ -91,12 +89,8 @@ def _check_classes(name: str, outputs: int, dataset: Dataset) -> None:
             "sets of classes, give --output belief or mass."
         )
     if outputs > dataset.n_classes:
-        log.warning(
-            "%s has %d outputs, and the labels reach only %d. Label k is taken for output k.",
-            name,
-            outputs,
-            dataset.n_classes - 1,
-        )
+        warning = "%s has %d outputs, and the labels reach only %d. Label k is taken for output k."
+        log.warning(warning, name, outputs, dataset.n_classes - 1)
 
 
 def _in_words(found: dict[str, Any]) -> str:

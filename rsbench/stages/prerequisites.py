@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from rsbench.attacks.deployed import DeployedModel
-from rsbench.budgeting import features
 from rsbench.budgeting.choice import embedding_of
 from rsbench.data.dataset import Split
 from rsbench.execution.estimate import CostEstimate
@@ -16,6 +15,7 @@ from rsbench.models.competitor import Role
 from rsbench.stages.budgeter import EXTRACTOR
 from rsbench.stages.checkpoints import CheckpointCache, title
 from rsbench.stages.context import Context
+from rsbench.stages.handles import probe_images
 
 _EMBEDDING_SECONDS = {"umap": 3e-3, "tsne": 1e-2, "pca": 2e-4}  # for each sample; measured on two cores, not probed
 
@@ -42,7 +42,8 @@ def _training_cost(cache: CheckpointCache, role: Role, seed: int) -> Iterator[Co
     if (done := cache.epochs_done(role, seed)) is None:
         return
     model, few, epochs = cache.untrained(role, 0), cache.train[: cache.recipe.batch_size], cache.recipe.epochs - done
-    speed = measure_throughput(DeployedModel(model.eval(), 1, cache.batcher), few, None, cache.device, "")
+    probe = probe_images(cache.dataset, cache.device)
+    speed = measure_throughput(DeployedModel(model.eval(), 1, cache.batcher, probe), few)
     if parts := len(cache.parts(role)):
         passes, work, seconds = len(cache.train), "assemble", speed.seconds / parts**2 * len(cache.train)
     else:
@@ -52,16 +53,15 @@ def _training_cost(cache: CheckpointCache, role: Role, seed: int) -> Iterator[Co
         passes, work = 2 * len(cache.train) * epochs, f"{epochs} epochs"
         seconds = (each + call / len(few)) * passes / 2
     memory = 4 * speed.weights + 2 * speed.activations * min(len(few), cache.batcher.size)
-    yield CostEstimate(
-        "train", role.name, seed, work, passes, seconds, memory, speed.weights, [cache.train, cache.validation]
-    )
+    reads = cache.train, cache.validation
+    yield CostEstimate("train", role.name, seed, work, passes, seconds, memory, speed.weights, reads)
 
 
 def _budget_cost(context: Context) -> Iterator[CostEstimate]:
     cache, settings, embedding = context.checkpoints, context.settings, embedding_of(context.settings.method)
     if context.budgeter.is_stored():
         return
-    seen, held_out = features.samples(cache.train, cache.validation, cache.dataset.n_classes, embedding)
+    seen, held_out = context.budgeter.samples()
     network = context.budgeter.timm_extractor() or cache.untrained(*EXTRACTOR).eval()
     with torch.no_grad():
         each = timed(lambda n: seen[:n].map(network, cache.device, cache.batcher), min(len(seen), 64), cache.device)[0]

@@ -18,7 +18,7 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.ledger import AttackRecord, Ledger, Record
 from rsbench.attacks.oracle import EOT_DRAWS
 from rsbench.attacks.registry import find_attack
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import decide
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError
@@ -28,7 +28,7 @@ from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.stages.context import Context
 from rsbench.stages.handles import ModelHandle, probe_images
 from rsbench.storage import keys
-from rsbench.storage.store import Entry
+from rsbench.storage.store import Card, Entry
 
 FEW_WITNESSES = 4
 
@@ -83,7 +83,7 @@ class AttackRunner:
         return keys.of_subject(kind, self.subject(shard), self.settings.norm, self.model.seed)
 
     def _clean(self, shard: Shard) -> Entry:
-        def predict() -> tuple[dict[str, Any], dict[str, Tensor]]:
+        def predict() -> tuple[Card, dict[str, Tensor]]:
             log_probs = self.deployed.log_probs(self.pixels(shard.split)[0])
             return {"nan_outputs": int(log_probs.isnan().any(1).sum())}, {"predictions": decide(log_probs)}
 
@@ -92,18 +92,13 @@ class AttackRunner:
     def clean(self) -> Record:
         """The model's record before any attack."""
         entries, model, test = [self._clean(shard) for shard in self.shards], self.model, self.test
-        predictions, labels = (
-            torch.cat([entry.tensors["predictions"] for entry in entries]).numpy(),
-            test.labels.numpy(),
-        )
-        nans, paths = (
-            sum(entry.card["nan_outputs"] for entry in entries),
-            test.paths and [test.paths[k] for k in test.index],
-        )
+        predictions, labels = torch.cat([one.tensors["predictions"] for one in entries]).numpy(), test.labels.numpy()
+        nans = sum(entry.card["nan_outputs"] for entry in entries)
+        paths = test.paths and [test.paths[row] for row in test.index]
         found = test.index, labels, predictions, nans, Ledger(predictions != labels)
         return Record(model.name, model.seed, *found, {}, self.dataset.class_names, paths, model.key)
 
-    def _description(self, shard: Shard, attack: Attack) -> dict[str, Any]:
+    def _description(self, shard: Shard, attack: Attack) -> Card:
         surrogate = self.model.surrogate.key if attack.needs_surrogate and self.model.surrogate else None
         return keys.attack(attack, self.positive, self.config, shard.number, surrogate)
 
@@ -141,33 +136,20 @@ class AttackRunner:
             card = result.cost | {"flags": flags, "device": x.device.type, "batch_size": self.context.batcher.size}
             self.file(shard, self._description(shard, attack), card, rows, result.broken, result.judge.witnesses[:, 0])
 
-    def file(
-        self,
-        shard: Shard,
-        description: dict[str, Any],
-        card: dict[str, Any],
-        rows: Tensor,
-        broken: Tensor,
-        points: Tensor | None,
-    ) -> None:
-        """Enter ``broken`` [rows, E] in the ledger, with the point at each row's smallest ε.
+    def file(self, shard: Shard, about: Card, card: Card, rows: Tensor, broken: Tensor, points: Tensor | None) -> None:
+        """Enter ``broken`` [rows, E] in the ledger, with the point at each row's smallest ε. ``about`` decides the key.
 
         Witnesses go first, so that no stored result lacks them.
         """
-        key, everything = digest(description), self.settings.save_adversarial
+        key, everything = digest(about), self.settings.save_adversarial
         if points is not None:
             kept = broken.any(1).nonzero()[: None if everything else FEW_WITNESSES, 0]
-            witnesses = {
-                "rows": rows[kept],
-                "levels": (broken[kept].cumsum(1) == 0).sum(1),
-                "points": points.cpu()[kept],
-            }
+            levels = (broken[kept].cumsum(1) == 0).sum(1)
+            witnesses = {"rows": rows[kept], "levels": levels, "points": points.cpu()[kept]}
             shown = shard.split[rows[kept[: FEW_WITNESSES * (shard.number == 0)]].numpy()]
             witnesses |= {"clean": as_pixels(shown.images()), "labels": shown.labels} if shown else {}  # for the report
-            self.store.put(
-                self._namespace(keys.WITNESSES, shard), key, description | {"complete": everything}, witnesses
-            )
-        self.store.put(self._namespace(keys.RESULTS, shard), key, description | card, {"rows": rows, "broken": broken})
+            self.store.put(self._namespace(keys.WITNESSES, shard), key, about | {"complete": everything}, witnesses)
+        self.store.put(self._namespace(keys.RESULTS, shard), key, about | card, {"rows": rows, "broken": broken})
 
     def record(self, attacks: Sequence[Attack]) -> Record:
         """Run what is missing of these attacks, and `read` them."""
@@ -222,12 +204,11 @@ class AttackRunner:
         for listed in (shard for entry in self.store.entries(keys.SHARDS) for shard in entry.card["shards"]):
             if listed["images"] not in found and (start := row_of.get(listed["index"][0])) is not None:
                 split = self.context.test_part(self.dataset, start, stop := start + len(listed["index"]))
-                found[listed["images"]] = (
-                    Shard(-1, slice(start, stop), split) if split.fingerprint == listed["images"] else None
-                )
+                is_same = split.fingerprint == listed["images"]
+                found[listed["images"]] = Shard(-1, slice(start, stop), split) if is_same else None
         return [*filter(None, found.values())]
 
-    def listed(self) -> dict[str, Any]:
+    def listed(self) -> Card:
         """The model as the manifest lists it, with all that `verify` needs to check it without the data."""
         for split in (shard.split for shard in (*self.shards, *self.overlapping) if self.settings.save_adversarial):
             if not self.store.get(keys.IMAGES, split.fingerprint):

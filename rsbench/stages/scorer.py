@@ -99,11 +99,7 @@ class Scorer:
         misfits = torch.stack(list(deployed.model.nonconformity(raw).values()), dim=1).nan_to_num(1.0).cpu()
         misfit = misfits[torch.arange(len(split)), :, split.labels]
         found = {"scores": values, "predictions": decide(log_probs), "misfit": misfit}
-        card = {
-            "forwards": deployed.passes[0],
-            "backwards": deployed.passes[1],
-            "seconds": time.perf_counter() - started,
-        }
+        card = dict(zip(("forwards", "backwards"), deployed.passes, strict=True), seconds=time.perf_counter() - started)
         return card, found | ({"log_probs": log_probs, "misfits": misfits} if tables else {})
 
     def thresholds(self) -> Thresholds | None:
@@ -120,20 +116,13 @@ class Scorer:
     def attacked(self, aim: Aim, split: Split, clean: np.ndarray, enough: np.ndarray, ood: str = "") -> np.ndarray:
         """[n, 1 + E, S], from ``clean`` [n, S]. The aim refers to the split's labels. ``enough`` is [S] or [E, S]."""
         runner, grid, names = self.runner, self.runner.positive, self.kinds if aim is UNCOVERED else self.names
-        found = np.repeat(clean[:, None], 1 + len(grid), axis=1)
+        found, eps = np.repeat(clean[:, None], 1 + len(grid), axis=1), [*map(str, grid.eps)]
         limits = torch.tensor(np.broadcast_to(enough, (len(grid), len(names))).copy())
         for shard in self._shards(split) if len(grid) else ():
             start = torch.tensor(clean[shard.rows].copy())
-            where = (
-                runner.model.seed,
-                shard.number,
-                runner.settings.norm,
-                [*map(str, grid.eps)],
-                shard.split.fingerprint,
-            )
-            key = keys.attacked_scores(
-                runner.draws, aim.name, runner.config, where, (names, start, limits, self._fitted[1])
-            )
+            where = runner.model.seed, shard.number, runner.settings.norm, eps, shard.split.fingerprint
+            what = names, start, limits, self._fitted[1]
+            key = keys.attacked_scores(runner.draws, aim.name, runner.config, where, what)
             entry = self.store.get(self._namespace, key)
             if entry is None or (self.saves and not self.store.get(self._witnesses, key)):
                 entry = self._attack(ScoreGoal(aim, self.scores, names, aim.sign * start), shard, limits, key)
@@ -145,25 +134,15 @@ class Scorer:
 
     def _attack(self, goal: ScoreGoal, shard: Shard, enough: Tensor, key: str) -> Entry:
         runner, name, search = self.runner, goal.aim.name, ScoreAttack(goal, enough, self.saves)
-        generator, (x, labels) = (
-            make_generator(runner.model.seed, name, runner.settings.norm, shard.number),
-            runner.pixels(shard.split),
-        )
-        result = run_attack(
-            Attack(name, search, goal=goal), runner.deployed, x, labels, runner.positive, runner.config, generator
-        )
+        generator = make_generator(runner.model.seed, name, runner.settings.norm, shard.number)
+        attack, (x, labels) = Attack(name, search, goal=goal), runner.pixels(shard.split)
+        result = run_attack(attack, runner.deployed, x, labels, runner.positive, runner.config, generator)
         first = None
         if self.saves:
             cells, points = (torch.cat(parts) for parts in zip(*search.found, strict=True))
             distinct, places = points.unique(dim=0, return_inverse=True) if len(points) else (points, cells[:, 0])
-            saved = {
-                "clean": shard.split.images(),
-                "labels": labels,
-                "cells": cells,
-                "places": places,
-                "points": distinct,
-            }
-            self.store.put(self._witnesses, key, {"index": shard.split.index.tolist()}, saved)
+            saved = {"clean": shard.split.images(), "labels": labels, "cells": cells, "places": places}
+            self.store.put(self._witnesses, key, {"index": shard.split.index.tolist()}, saved | {"points": distinct})
             first = x.cpu().clone()
             for level in reversed(range(len(runner.positive))):
                 first[cells[cells[:, 1] == level, 0]] = points[cells[:, 1] == level]

@@ -45,20 +45,16 @@ def _labels(cells: list[Combination]) -> pd.DataFrame:
 def _folder_name(label: pd.Series) -> str:
     words = ",".join(f"{axis}={value}" for axis, value in label.items())
     safe = re.sub(r"[^\w=,.+-]", "_", words.replace(" ", ","))
-    return (
-        safe
-        if safe == words.replace(" ", ",") and len(safe) <= _LONGEST_NAME
-        else f"{safe[:_LONGEST_NAME]}-{digest(words)[:8]}"
-    )
+    is_faithful = safe == words.replace(" ", ",") and len(safe) <= _LONGEST_NAME
+    return safe if is_faithful else f"{safe[:_LONGEST_NAME]}-{digest(words)[:8]}"
 
 
 def _requests(stage: str, request: Request, labels: pd.DataFrame) -> list[Request]:
     """Making them checks the models and options of every run, before any work."""
     requests, run = [], set()
     for combination, (_, label) in zip(request.combinations, labels.iterrows(), strict=True):
-        own = Request(
-            combination.settings, request.folder.path / "cells" / _folder_name(label), None, True, request.folder.store
-        )
+        place = request.folder.path / "cells" / _folder_name(label)
+        own = Request(combination.settings, place, None, True, request.folder.store)
         own.forgetful, own.functions = request.forgetful, request.functions
         context = Context(stage, own, "cpu")
         requests.append(own)
@@ -75,11 +71,8 @@ def execute(name: str, request: Request) -> Study:
     for number, own in enumerate(requests, 1):
         log.info("Run %d of %d: %s", number, len(requests), own.folder.path.name)
         result = command.execute(name, own, Path(own.settings.cache or request.folder.path / "cache"))
-        asked = (
-            find_attacks(own.settings.attack, own.settings.grid().norm, own.functions)
-            if isinstance(result, Results)
-            else []
-        )
+        specs = own.settings.attack if isinstance(result, Results) else ()
+        asked = find_attacks(specs, own.settings.grid().norm, own.functions)
         measures.append(measures_of(result, [attack.name for attack in asked]))
         attacked, ok = attacked or bool(asked) or "attack" in own.folder.stages, ok and getattr(result, "ok", True)
     study, cells = replace(tabulate_study(labels, measures, REPEAT), ok=ok), [own.folder.path.name for own in requests]

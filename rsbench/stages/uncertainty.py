@@ -34,6 +34,7 @@ from rsbench.uq.scores import KNOWN, NEGLIGIBLE
 log = logging.getLogger(__name__)
 DEFAULT_IMAGES = 1000
 _SHARD_VALUES = 2**23  # an attack keeps several images for each sample and score, so large images get small shards
+_NOT_DECIDING = {"data_root", "cache", "model", "models", *Execution.model_fields}
 _ATTACKED_SHARE = 0.6  # of the searches, since samples leave them once they are far enough
 
 
@@ -65,14 +66,12 @@ class UncertaintyStage(EvaluationStage):
 
     def runner(self, name: str, seed: int) -> AttackRunner:
         runner = super().runner(name, seed)
-        return replace(
-            runner, shard_size=min(runner.shard_size, max(1, _SHARD_VALUES // math.prod(runner.dataset.shape)))
-        )
+        most = max(1, _SHARD_VALUES // math.prod(runner.dataset.shape))
+        return replace(runner, shard_size=min(runner.shard_size, most))
 
     def scorer(self, runner: AttackRunner) -> Scorer:
-        return Scorer(
-            runner, references.references(self.context, runner.model, self.validation(runner.dataset)), self.saves
-        )
+        given = references.references(self.context, runner.model, self.validation(runner.dataset))
+        return Scorer(runner, given, self.saves)
 
     def measure(self, runner: AttackRunner) -> ScoreRecord:
         model, test, sets = runner.model, runner.test, self.ood(runner.dataset)
@@ -97,10 +96,8 @@ class UncertaintyStage(EvaluationStage):
                 split = _labelled(one.split, theirs["predictions"])
                 found.ood[one.name] = scorer.attacked(goals.FAMILIAR, split, theirs["scores"], floor, one.name)
             # The wrong answers go first, since a right one need only pass the highest of them, and the threshold.
-            answered, right, wrong = (
-                _labelled(test, found.predictions),
-                *map(np.flatnonzero, (found.right, ~found.right)),
-            )
+            answered = _labelled(test, found.predictions)
+            right, wrong = np.flatnonzero(found.right), np.flatnonzero(~found.right)
             found.ranking = np.empty((len(test), len(self.grid), len(names)))
             found.ranking[wrong] = scorer.attacked(goals.OVERCONFIDENT, answered[wrong], found.scores[wrong], floor)
             ceiling = np.fmax(found.ranking[wrong, 1:].max(0, initial=-np.inf), thresholds)
@@ -108,9 +105,8 @@ class UncertaintyStage(EvaluationStage):
             unflipped = np.where(found.right[:, None], np.inf, found.scores)
             found.hidden = scorer.attacked(goals.WRONG_AND_ACCEPTED, test, unflipped, floor)
             if found.thresholds:
-                found.uncovered = scorer.attacked(
-                    goals.UNCOVERED, test, clean["misfit"], found.thresholds.nonconformity
-                )
+                limits = found.thresholds.nonconformity
+                found.uncovered = scorer.attacked(goals.UNCOVERED, test, clean["misfit"], limits)
         runner.register()
         if self.saves:
             self._evidence[model.name, model.seed] = scorer.file_evidence(found)
@@ -118,9 +114,7 @@ class UncertaintyStage(EvaluationStage):
 
     def estimate(self, runner: AttackRunner, workload: Workload) -> str:
         earlier, model = self.context.folder.stages.get(self.name), runner.model
-        now = self.settings.model_dump(
-            mode="json", exclude={"data_root", "cache", "model", "models", *Execution.model_fields}
-        )
+        now = self.settings.model_dump(mode="json", exclude=_NOT_DECIDING)
         measured = earlier["models"] if earlier and now.items() <= earlier["settings"].items() else ()
         if any((old["key"], old["seed"]) == (model.key, model.seed) for old in measured):
             return ""
@@ -148,14 +142,8 @@ class UncertaintyStage(EvaluationStage):
         listed = {slot: EvaluationStage.runner(self, *slot).listed() for slot in self.context.datasets()}
         models = [model | {"evidence": self._evidence.get(slot)} for slot, model in listed.items()]
         ood = {one.name: one.split.fingerprint for one in self.ood(self.dataset)}
-        found = {
-            "models": models,
-            "test": models[0]["test"],
-            "ood": ood,
-            "notes": result.notes,
-            "has_witnesses": self.saves,
-        }
-        return super().record(result) | found
+        found = {"models": models, "test": models[0]["test"], "ood": ood, "notes": result.notes}
+        return super().record(result) | found | {"has_witnesses": self.saves}
 
 
 def _labelled(split: Split, predictions: np.ndarray) -> Split:

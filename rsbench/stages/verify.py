@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.registry import GOALS
-from rsbench.attacks.threats import find_norm
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import ThreatGrid, find_norm
 from rsbench.core.classifier import Classifier, rival_margin
 from rsbench.core.compute import Batcher, device_of, resolve_device
 from rsbench.core.domain import Domain
@@ -27,8 +26,7 @@ from rsbench.models.external.examine import examine
 from rsbench.models.external.factory import row_name
 from rsbench.models.external.spec import ModelSpec
 from rsbench.models.external.wrapper import borrowed
-from rsbench.report.claims import BORDER, Verification, read_claims, settle
-from rsbench.report.tables import as_text
+from rsbench.report.claims import BORDER, Verification, settle
 from rsbench.stages import external
 from rsbench.stages.checkpoints import restore
 from rsbench.stages.verify_scores import check_scores, check_tables
@@ -57,9 +55,7 @@ def verify(
     folder = RunFolder.finished(out)
     stages = {name: stage for name, stage in folder.stages.items() if stage["settings"]["save_adversarial"]}
     if "uncertainty" in stages and not stages["uncertainty"].get("has_witnesses"):
-        log.warning(
-            "The attacks on uncertainty are not checked. 'rsbench uncertainty --save-adversarial' saves theirs."
-        )
+        log.warning("Attacks on uncertainty are not checked. 'rsbench uncertainty --save-adversarial' saves theirs.")
         del stages["uncertainty"]
     if not (stages := {name: stage for name, stage in stages.items() if name in _TABLES and stage["models"]}):
         raise InputError(f"{folder.path} holds no saved adversarial examples. {_SAVE}")
@@ -72,15 +68,17 @@ def verify(
         for listed in stage["models"]:
             with borrowed(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
                 if (classifier := checker.load(listed, model, weights)) is not None:
-                    deployed = DeployedModel(classifier, stage["settings"]["draws"], checker.batcher)
+                    deployed = DeployedModel(
+                        classifier, stage["settings"]["draws"], checker.batcher, torch.empty(0, device=place)
+                    )
                     if name == "uncertainty":
-                        found.append(check_scores(folder.store, listed, deployed, checker.grid(stage["eps"]), place))
+                        found.append(check_scores(folder.store, listed, deployed, checker.grid(stage["eps"])))
                     else:
                         found += checker.evidence(listed, deployed)
         if name == "uncertainty":
             settled = check_tables(folder.path, found, checker.grid(stage["eps"]), checker.problems)
         else:
-            settled = settle(*read_claims(folder.path / _TABLES[name]), found, checker.problems)
+            settled = settle(folder.path / _TABLES[name], found, checker.problems)
         claims.append(settled.claims.assign(stage=name))
         problems += settled.problems
     return Verification(pd.concat(claims, ignore_index=True), tuple(dict.fromkeys(problems)))
@@ -93,16 +91,10 @@ class _Checker:
     device: torch.device
     batcher: Batcher
     competitor: str
-
-    def __post_init__(self) -> None:
-        self.problems: list[str] = []
-        self._shards(self.stage["models"][0])
+    problems: list[str] = field(default_factory=list)
 
     def _shards(self, listed: dict[str, Any]) -> list[dict[str, Any]]:
-        entry = self.store.get(keys.SHARDS, listed.get("test", self.stage["test"]))
-        if entry is None:
-            raise InputError(f"{self.store.root} is missing or damaged. Copy the whole run folder, with store/.")
-        return entry.card["shards"]
+        return self.store.require(keys.SHARDS, listed.get("test", self.stage["test"])).card["shards"]
 
     def grid(self, eps: list[str]) -> ThreatGrid:
         domain = Domain.of(self.stage["data"].get("kind", "image"))
@@ -121,9 +113,8 @@ class _Checker:
         if "checkpoint" in listed:
             entry = self.store.get(keys.CHECKPOINTS, listed["checkpoint"])
             is_same = entry and entry.card["sha256"] == listed["weights"]
-            model = (
-                restore(entry, self.device, file=self.competitor or listed.get("file")) if entry and is_same else None
-            )
+            file = self.competitor or listed.get("file")
+            model = restore(entry, self.device, file=file) if entry and is_same else None
         else:
             read_as = listed["read_as"]
             spec = ModelSpec.from_record(read_as)
@@ -131,9 +122,7 @@ class _Checker:
             seen = examine(module, spec, self._clean(self._shards(listed)[0]["images"])[0][:4], read_as["classes"])
             model = seen.model if seen.weights == listed["weights"] else None  # type: ignore[assignment]
         if model is None:
-            self.problems.append(
-                f"The weights of {listed['name']} (seed {listed['seed']}) are not those that were attacked."
-            )
+            self.problems += ["The weights of {name} (seed {seed}) are not those that were attacked.".format(**listed)]
         return model
 
     def _build(self, listed: dict[str, Any], given: Any, weights: str | Path | None) -> nn.Module:
@@ -148,22 +137,19 @@ class _Checker:
 
     def evidence(self, listed: dict[str, Any], model: DeployedModel) -> Iterator[pd.DataFrame]:
         """Rows of (model, seed, attack, index, label, eps, status, lead): each clean image, then each witness."""
-        shards, who = self._shards(listed), {"model": as_text(listed["name"]), "seed": listed["seed"]}
+        shards, who = self._shards(listed), {"model": listed["name"], "seed": listed["seed"]}
         starts = np.cumsum([0, *(len(shard["index"]) for shard in shards[:-1])])
         own = zip(listed["subjects"], (shard["images"] for shard in shards), starts, strict=True)
         indices = pd.Series([index for shard in shards for index in shard["index"]])
         for subject, images, start in (*own, *listed.get("overlapping", ())):
             x, labels = self._clean(images)
-            samples = pd.DataFrame(
-                {"index": indices.reindex(range(start, start + len(x)), fill_value=-1).to_numpy(), "label": labels}
-            )
+            index = indices.reindex(range(start, start + len(x)), fill_value=-1).to_numpy()
+            samples = pd.DataFrame({"index": index, "label": labels})
             yield samples.assign(**who, attack="", eps=0.0, **_weigh(model, x, labels, torch.ones(len(x)) > 0, ""))
             namespace = keys.of_subject(keys.WITNESSES, subject, self.stage["settings"]["norm"], listed["seed"])
             for key in self.store.list_keys(namespace):
                 if (entry := self.store.get(namespace, key)) is None:
-                    self.problems.append(
-                        f"The witnesses in {self.store.root / namespace / key}.safetensors were changed."
-                    )
+                    self.problems += [f"The witnesses in {self.store.root / namespace / key}.safetensors were changed."]
                 elif len(rows := entry.tensors["rows"]):
                     grid, levels, attack = self.grid(entry.card["eps"]), entry.tensors["levels"], entry.card["attack"]
                     points = entry.tensors["points"].to(self.device)

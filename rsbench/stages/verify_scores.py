@@ -1,6 +1,6 @@
 """The part of ``rsbench verify`` that checks the attacks on uncertainty: each score at its witness, then the tables."""
 
-import io
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,81 +8,69 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from rsbench.attacks.deployed import DeployedModel
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import rival_margin
-from rsbench.core.errors import InputError, summary
+from rsbench.core.errors import summary
 from rsbench.data.dataset import as_pixels
 from rsbench.report.claims import BORDER, Verification
-from rsbench.report.tables import as_text, csv_bytes
+from rsbench.report.tables import read_table
 from rsbench.report.uncertainty import score_tables
 from rsbench.storage import keys
-from rsbench.storage.store import Entry, Store
+from rsbench.storage.store import Store
 from rsbench.uq import goals
 from rsbench.uq.mahalanobis import Gaussians
 from rsbench.uq.record import ScoreRecord
 from rsbench.uq.scores import ScoreFunction
 
 _HOLDS, _BORDERLINE = 1e-4, 1e-2  # by how much of its value a score may fall short under other rounding
-_NEGLIGIBLE = 1e-9
+_NEGLIGIBLE = 1e-7  # rounding alone decides among smaller scores
 _COLUMNS = ["model", "seed", "attack", "index", "broken_at", "status", "lead", "score"]
 Checked = tuple[ScoreRecord, list[pd.DataFrame]]
 
 
-def check_scores(
-    store: Store, listed: dict[str, Any], model: DeployedModel, grid: ThreatGrid, device: torch.device
-) -> Checked:
+def check_scores(store: Store, listed: dict[str, Any], model: DeployedModel, grid: ThreatGrid) -> Checked:
     """A claim is a score that an attack moved at some ε. Its ``lead`` is how much further the witness moves it."""
     scores, witnesses = keys.of_scores(listed["key"])
-
-    def get(namespace: str, key: str) -> Entry:
-        if (entry := store.get(namespace, key)) is None:
-            raise InputError(f"{store.root / namespace / key}.safetensors is missing or was changed. Copy it again.")
-        return entry
-
-    card, tensors = vars(get(witnesses, listed["evidence"])).values()
-    record = ScoreRecord.unpacked(
-        listed["name"], listed["seed"], card, {name: t.numpy() for name, t in tensors.items()}
-    )
-    function = ScoreFunction(model, card["gaussians"] and Gaussians(**get(scores, card["gaussians"]).tensors))
-    done: dict[tuple[str, str], int] = {}
-    claims = []
-    for attack in card["attacks"]:
-        aim, saved = goals.AIMS[attack["aim"]], get(witnesses, attack["key"])
+    evidence = store.require(witnesses, listed["evidence"])
+    card, arrays = evidence.card, {name: tensor.numpy() for name, tensor in evidence.tensors.items()}
+    record = ScoreRecord.unpacked(listed["name"], listed["seed"], card, arrays)
+    function = ScoreFunction(model, card["gaussians"] and Gaussians(**store.require(scores, card["gaussians"]).tensors))
+    done, claims = Counter[str](), []
+    for attack in card["attacks"]:  # one for each shard
+        aim, saved = goals.AIMS[attack["aim"]], store.require(witnesses, attack["key"])
         names, index = record.kinds if aim is goals.UNCOVERED else record.names, np.array(saved.card["index"])
-        start = done.get(part := (aim.name, attack["ood"]), 0)
-        done[part] = start + len(index)
-        claimed = aim.sign * _scores_of(record, aim, attack["ood"])[start : done[part]]
+        name = f"{aim.name}:{attack['ood']}".removesuffix(":")
+        claimed = aim.sign * _scores_of(record, aim, attack["ood"])[done[name] :][: len(index)]
+        done[name] += len(index)
         rows, levels, columns = cells = np.nonzero(claimed[:, 1:] != claimed[:, :-1])
-        places = torch.full(claimed.shape, -1).index_put_(tuple(saved.tensors["cells"].T), saved.tensors["places"])[
-            cells
-        ]
-        status, lead = np.full(len(rows), "missing", object), np.full(len(rows), np.nan)
-        if (has := (places >= 0).numpy()).any():
-            x, labels = as_pixels(saved.tensors["clean"], device)[rows[has]], saved.tensors["labels"][rows[has]]
-            points, value = saved.tensors["points"][places[has]].to(device), claimed[rows, levels + 1, columns][has]
-            raw, found = function.read(names, points, labels.to(device))
-            log_probs, found = (
-                model.model.log_probs(raw).cpu(),
-                aim.sign * found.cpu().numpy()[range(len(x)), columns[has]],
-            )
-            lead[has] = np.where(found == value, 0.0, found - np.where(found == value, 0.0, value))
-            inside, allowed = (
-                grid.contains(points, x, torch.tensor(levels[has] + 1)).cpu(),
-                aim.allows(log_probs, labels),
-            )
-            nearly = allowed | (rival_margin(log_probs, labels).abs() < BORDER)
-            within = [
-                lead[has] >= -share * np.nan_to_num(np.abs(value), posinf=0) - _NEGLIGIBLE
-                for share in (_HOLDS, _BORDERLINE)
-            ]
-            tests = [(inside & allowed).numpy() & within[0], (inside & nearly).numpy() & within[1]]
-            status[has] = np.select(tests, ["holds", "borderline"], "false")
-        who = as_text(record.model), record.seed, ":".join(filter(None, part))
-        values = *who, index[rows], np.array(grid.eps, float)[levels + 1], status, lead, np.array(names)[columns]
-        claims.append(pd.DataFrame(dict(zip(_COLUMNS, values, strict=True))))
+        table = pd.DataFrame({"index": index[rows], "broken_at": np.array(grid.eps, float)[levels + 1]})
+        table = table.assign(status="missing", lead=np.nan, score=np.array(names)[columns])
+        places = torch.full(claimed.shape, -1).index_put_(tuple(saved.tensors["cells"].T), saved.tensors["places"])
+        if (has := (places[cells] >= 0).numpy()).any():
+            x, labels = as_pixels(saved.tensors["clean"])[rows[has]], saved.tensors["labels"][rows[has]]
+            points, values = saved.tensors["points"][places[cells][has]], claimed[:, 1:][cells][has]
+            inside = grid.contains(points, x, torch.tensor(levels[has] + 1)).numpy()
+            status, table.loc[has, "lead"] = _weigh(function, aim, names, points, labels, columns[has], values)
+            table.loc[has, "status"] = np.where(inside, status, "false")
+        claims.append(table.assign(model=record.model, seed=record.seed, attack=name))
     return record, claims
+
+
+def _weigh(
+    function: ScoreFunction, aim: goals.Aim, names: list[str], x: Tensor, labels: Tensor, columns: Any, claimed: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """(status, lead) of each witness."""
+    assert function.deployed.probe is not None
+    raw, scores = function.read(names, x.to(function.deployed.probe.device), labels)
+    log_probs, found = function.model.log_probs(raw).cpu(), aim.sign * scores.cpu().numpy()[range(len(x)), columns]
+    lead = np.subtract(found, claimed, out=np.zeros_like(found), where=found != claimed)
+    shortfall = -lead / (np.nan_to_num(np.abs(claimed), posinf=0) + _NEGLIGIBLE)
+    allowed, at_border = aim.allows(log_probs, labels).numpy(), (rival_margin(log_probs, labels).abs() < BORDER).numpy()
+    tests = [allowed & (shortfall <= _HOLDS), (allowed | at_border) & (shortfall <= _BORDERLINE)]
+    return np.select(tests, ["holds", "borderline"], "false"), lead
 
 
 def _scores_of(record: ScoreRecord, aim: goals.Aim, ood: str) -> np.ndarray:
@@ -96,9 +84,8 @@ def check_tables(folder: Path, checked: Sequence[Checked], grid: ThreatGrid, pro
     problems, tables = [*problems], score_tables([record for record, _ in checked], grid.eps)
     for name, table in zip(("ood.csv", "calibration.csv"), tables, strict=True) if not problems else ():
         try:
-            expected = pd.read_csv(io.BytesIO(csv_bytes(table)))
-            pd.testing.assert_frame_equal(pd.read_csv(folder / name)[expected.columns], expected, check_dtype=False)
-        except (AssertionError, KeyError, OSError, ValueError) as error:
+            pd.testing.assert_frame_equal(read_table(folder / name)[table.columns], table, check_dtype=False)
+        except (AssertionError, KeyError) as error:
             problems.append(f"{name} disagrees with the stored scores ({summary(error)}).")
-    claims = [table for _, found in checked for table in found if len(table)]
+    claims = [table[_COLUMNS] for _, found in checked for table in found if len(table)]
     return Verification(pd.concat(claims or [pd.DataFrame(columns=_COLUMNS)]), tuple(problems))

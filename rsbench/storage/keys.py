@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.context import AttackConfig
-from rsbench.attacks.threats.base import ThreatGrid
+from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.digest import digest
 from rsbench.models.competitor import Blueprint, Role
 from rsbench.models.external.examine import Examined
@@ -18,6 +18,7 @@ from rsbench.training.loop import Recipe
 from rsbench.uq.attack import SCHEDULES
 
 _BUDGET, _TRAINING, _JUDGE, _SCORES, _SCORE_ATTACK = 1, 1, 1, 1, 1  # the versions
+_RECIPE = ("epochs", "batch_size", "learning_rate", "cooldown", "weight_decay", "augmentation")
 BUDGETS, CHECKPOINTS, UNFINISHED, SHARDS, IMAGES = "budgets", "checkpoints", "unfinished", "shards", "images"
 RESULTS, WITNESSES, SCORES, CLEAN = "attacks", "witnesses", "uncertainty", "clean"
 
@@ -33,15 +34,10 @@ def checkpoint(
     sets = plan.focal_sets and {"n_classes": plan.focal_sets.n_classes, "compound": plan.focal_sets.compound}
     blueprint = {"backbone": plan.backbone, "shape": plan.shape, "n_classes": plan.n_classes, "focal_sets": sets}
     blueprint |= _unless_default(size=(plan.size, None), pretrained=(plan.pretrained, False), kind=(plan.kind, "image"))
-    training = {"epochs": recipe.epochs, "batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate}
-    training |= {"cooldown": recipe.cooldown, "weight_decay": recipe.weight_decay}
+    training: dict[str, Any] = {name: getattr(recipe, name) for name in _RECIPE}
     later = _unless_default(optimiser=(recipe.optimiser, "adam"), bfloat16=(recipe.bfloat16, False))
     who = {"competitor": role.competitor, "name": role.name, "member": role.member, "seed": seed}
-    how = {
-        "options": options,
-        "blueprint": blueprint,
-        "recipe": {**training, "augmentation": recipe.augmentation, **later},
-    }
+    how = {"options": options, "blueprint": blueprint, "recipe": training | later}
     return {"version": [_TRAINING, version], **who, **how}
 
 

@@ -17,10 +17,12 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from rsbench.core.errors import InputError
 from rsbench.storage.files import json_bytes, write_atomically
 
 log = logging.getLogger(__name__)
 STORE_FORMAT = 1
+Card = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Store:
         card_path, tensor_path = self._paths(namespace, key)
         write_atomically({tensor_path: content, card_path: text})
         return Entry(json.loads(text), safetensors.torch.load(content))
+
+    def require(self, namespace: str, key: str) -> Entry:
+        if (entry := self.get(namespace, key)) is None:
+            raise InputError(f"{self._paths(namespace, key)[1]} is missing or was changed. Copy the whole run folder.")
+        return entry
 
     def get_or_put(self, namespace: str, key: str, make: Callable[[], tuple[Any, Any]]) -> Entry:
         """``make`` gives the card and the tensors."""

@@ -72,9 +72,8 @@ class ScoreGoal(Goal):
         values = raw.new_empty(len(raw))
         for column in self.choices[rows].unique().tolist():
             at, name = self.choices[rows] == column, self.names[column]
-            score = self.scores.values(
-                [name], own[at.to(raw.device)], features if features is None else features[at], labels[at]
-            )
+            these = None if features is None else features[at]
+            score = self.scores.values([name], own[at.to(raw.device)], these, labels[at])
             values[at.to(raw.device)] = self.aim.sign * unsaturated(name, score[:, 0])
         return values if self.aim.answer == "any" else self._constrained(values, outputs)
 

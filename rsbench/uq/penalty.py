@@ -45,10 +45,8 @@ def diagnose(
 def _verdict(separation: float, rejected: float, right: np.ndarray, tau: float) -> tuple[str, str]:
     errors = int((~right).sum())
     if min(errors, right.sum()) < FEWEST_ERRORS:
-        return (
-            "inconclusive",
-            f"{errors} of {len(right)} answers are wrong: too few of one kind. Use more test samples.",
-        )
+        why = f"{errors} of {len(right)} answers are wrong: too few of one kind. Use more test samples."
+        return "inconclusive", why
     ranks = f"Vacuity separates wrong from right answers with an AUROC of {separation:.2f}"
     rejects = f"{rejected:.1%} of the right answers have u > {tau:g}"
     if separation < SEPARATES:

@@ -24,15 +24,8 @@ from rsbench.uq.mahalanobis import MAX_WIDTH, Gaussians
 
 ODIN_TEMPERATURE, ODIN_STEP = 1000.0, 0.0014  # the paper's; tuning them would take OoD data
 GENERIC = ("msp", "entropy", "energy", "odin", "mahalanobis")
-KNOWN = (
-    *GENERIC,
-    "credal_width",
-    "top_two",
-    "expected_entropy",
-    "mutual_information",
-    "vacuity",
-    "differential_entropy",
-)
+_OWN = ("credal_width", "top_two", "expected_entropy", "mutual_information", "vacuity", "differential_entropy")
+KNOWN = (*GENERIC, *_OWN)
 SIGNED = ("energy", "differential_entropy")
 """All other scores are at least 0."""
 _NONCONFORMITIES = ("probability", "plausibility")

@@ -6,7 +6,7 @@ from torch import nn
 from toys import Around, broken_at, correct, exact_distance, linear_problem, passes
 
 import rsbench
-from rsbench.attacks.adaptive.schedule import SCHEDULES
+from rsbench.attacks.adaptive.scheduler import SCHEDULES
 from rsbench.models.external.wrapper import Wrapped
 
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from toys import COMPETITORS as USUAL
 
 import rsbench
-from rsbench.core.classifier import lead
+from rsbench.core.classifier import rival_margin
 from rsbench.core.course import Batch, Course
 from rsbench.core.domain import Domain
 from rsbench.data.dataset import as_pixels
@@ -197,7 +197,7 @@ def test_every_further_competitor_learns_and_goes_through_every_stage(digits):
     assert margins["cnn-adv"] > margins["cnn"] + 0.1
 
     scaled, validation = rsbench.load_model("out", "temperature"), load_digits().for_training()[1]
-    assert torch.equal(lead(scaled(x), y) < 0, lead(model(x), y) < 0)
+    assert torch.equal(rival_margin(scaled(x), y) < 0, rival_margin(model(x), y) < 0)
     losses = [F.cross_entropy(scaled(as_pixels(validation.images())) * k, validation.labels) for k in (0.95, 1, 1.05)]
     assert losses[1] == min(losses)
 

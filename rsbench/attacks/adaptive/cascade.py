@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.adaptive import phases
-from rsbench.attacks.adaptive.schedule import SCHEDULES, Schedule
-from rsbench.attacks.adaptive.scheduler import BudgetScheduler
+from rsbench.attacks.adaptive.scheduler import SCHEDULES, BudgetScheduler, Schedule
 from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.context import AttackConfig, AttackContext
 from rsbench.attacks.repair.select import with_repair

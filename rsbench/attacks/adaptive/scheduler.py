@@ -7,6 +7,7 @@ pays for little more than the pilots, and on a masked one the effort moves to Sq
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -14,14 +15,48 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.adaptive import phases
-from rsbench.attacks.adaptive.schedule import Schedule
 from rsbench.attacks.adaptive.state import SearchState
+from rsbench.core.choices import Effort
 
 _SMALLEST_PILOT = 8
 _SMALLEST_BUDGET = 32  # in samples: a handful of survivors still gets a few whole turns
 _WIDEST = 0.4  # of the survivors, in one turn of a phase that breaks nothing, unless the pilot is wider
 _GROWTH = 1.25  # of a phase's length from turn to turn, as its share of the survivors shrinks
 _MEMORY = 0.5  # of a phase's reach that lasts into its next turn, since a small pilot may be unlucky
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The first eight are the phases' lengths, in steps or queries. A length of 0 leaves a phase out."""
+
+    untargeted: int = 10
+    scout: int = 2
+    probe: int = 16
+    targeted: int = 15
+    shrink: int = 30
+    restart: int = 30
+    square: int = 120
+    polish: int = 15
+
+    budget: int = 200
+    """Passes for the last five phases, for each sample that reaches them."""
+    reward: int = 1500
+    """Further passes for each sample that they break."""
+    pilot: float = 0.2
+    """The share of the survivors, nearest first, that a phase's first turn tries. Each turn halves it."""
+    slack: float = 2.0
+    """A phase goes on to the samples whose gap is less than this many times the most that it gained."""
+    patience: int = 2
+    """A phase stops after this many turns in which no unbroken sample was close enough for it to succeed."""
+
+
+SCHEDULES: dict[Effort, Schedule] = {
+    "quick": Schedule(
+        scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05
+    ),
+    "standard": Schedule(),
+    "thorough": Schedule(20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4),
+}
 
 
 class _Phase(NamedTuple):

@@ -34,9 +34,7 @@ _CLASSES = {
 def import_art() -> Any:
     """Importing ART makes a folder in the user's home and replaces the logging set-up. This does neither."""
     if "art" in sys.modules:
-        import art
-
-        return art
+        return sys.modules["art"]
     with (
         tempfile.TemporaryDirectory() as home,
         mock.patch.dict(os.environ, HOME=home, USERPROFILE=home),
@@ -74,17 +72,8 @@ def adapt(call: LibraryCall, norm: type[Threat]) -> Callable[[AttackContext], No
             clip_values=(0.0, 1.0),
             device_type="gpu" if x.is_cuda else "cpu",
         )
-        ours = {
-            "norm": norm.order,
-            "targeted": False,
-            "verbose": False,
-            "batch_size": len(x),
-        }
-        if "eps" in parameters:
-            ours["eps"] = eps
-        if "eps_step" in parameters:  # the default step suits only the default ε, so keep their ratio
-            ours["eps_step"] = parameters["eps_step"].default / parameters["eps"].default * eps
-        attack = kind(estimator, **{name: value for name, value in ours.items() if name in parameters} | call.options)
+        ours = {"norm": norm.order, "targeted": False, "verbose": False, "batch_size": len(x), "eps": eps}
+        attack = kind(estimator, **call.arguments(parameters, ours, "eps", "eps_step"))
         truth = F.one_hot(labels, model.n_classes).cpu().numpy()  # without it, it would attack the predicted labels
         with mock.patch.object(np.random, "RandomState", _Repeatable):
             return torch.from_numpy(attack.generate(x.cpu().numpy(), y=truth))

@@ -99,6 +99,14 @@ class LibraryCall:
             raise unknown(f"option of {self.library}:{self.name}", key, allowed or ["(it has none)"])
         return parameters
 
+    def arguments(
+        self, parameters: Mapping[str, inspect.Parameter], ours: dict[str, Any], radius: str, step: str
+    ) -> Any:
+        """The user's options over those of ``ours`` that apply. The default step is scaled with ε."""
+        if radius in parameters and step in parameters:
+            ours[step] = parameters[step].default / parameters[radius].default * ours[radius]
+        return {name: value for name, value in ours.items() if name in parameters} | self.options
+
 
 def parse_call(text: str) -> LibraryCall:
     library, _, rest = text.partition(":")
@@ -136,10 +144,8 @@ Proposer = Callable[[CountedModule, float, Tensor, Tensor, int], Tensor]
 
 def sweep(context: AttackContext, call: LibraryCall, propose: Proposer, bounded: bool) -> None:
     """Up the grid, on the unbroken samples. An attack that takes no ε runs once, and its points serve every ball."""
-    module, (height, width) = (
-        CountedModule(context, context.oracle.model.log_probs, _PADDED_CLASSES),
-        context.x.shape[2:],
-    )
+    height, width = context.x.shape[2:]
+    module = CountedModule(context, context.oracle.model.log_probs, _PADDED_CLASSES)
     module.crop = ..., slice(height), slice(width)
 
     def run(eps: float, x: Tensor, labels: Tensor) -> tuple[Tensor]:

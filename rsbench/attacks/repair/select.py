@@ -40,12 +40,8 @@ def best_repair(oracle: ModelOracle, threat: Threat) -> Repair:
     """``threat`` is that of the oracle's first rows. The attack's generator and flags stay untouched."""
     if not oracle.model.is_external:
         return Repair()
-    aside = replace(
-        oracle,
-        counter=oracle.counter.branch(PILOT),
-        generator=make_generator("repair"),
-        margin=MISCLASSIFICATION.margin,
-    )
+    counter, generator = oracle.counter.branch(PILOT), make_generator("repair")
+    aside = replace(oracle, counter=counter, generator=generator, margin=MISCLASSIFICATION.margin)
     return _Trials(aside, threat[:PILOT]).best()
 
 
@@ -103,9 +99,8 @@ class _Trials:
             if not len(right):
                 break
             threat, rows, steps = threat[right], rows[right], steps + len(right)
-            x = replace(threat, origin=x[right], radius=threat.radius * size).step(
-                x[right], response.gradient[right], 1.0
-            )
+            x = x[right]
+            x = replace(threat, origin=x, radius=threat.radius * size).step(x, response.gradient[right], 1.0)
         return steps / len(self.rows)
 
 

@@ -1,10 +1,11 @@
 """The norms by name. No other file compares a norm's name."""
 
-from rsbench.attacks.threats.base import Threat
+from rsbench.attacks.threats.base import Threat, ThreatGrid
 from rsbench.attacks.threats.l2 import L2
 from rsbench.attacks.threats.linf import Linf
 from rsbench.core.errors import unknown
 
+__all__ = ["NORMS", "Linf", "Threat", "ThreatGrid", "find_norm"]
 NORMS: dict[str, type[Threat]] = {
     "linf": Linf,
     "l2": L2,

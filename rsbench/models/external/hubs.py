@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from rsbench.core.errors import InputError, summary
+from rsbench.core.errors import InputError
 from rsbench.data.pictures import Framing
+from rsbench.data.text import from_hub
 from rsbench.models.backbones import timm_model
 
 _COLOUR = (200, 100, 50)
@@ -52,20 +53,8 @@ def from_timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> Built:
 
 def from_hugging_face(name: str, pretrained: bool, arguments: dict[str, Any]) -> Built:
     """``name`` is a repository or a folder. Its own code is never run."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError("transformers is not installed. In the rsbench folder run: pip install '.[hf]'") from error
-    try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        module, loading = transformers.AutoModelForImageClassification.from_pretrained(
-            name, **arguments, output_loading_info=True, trust_remote_code=False
-        )
-    except Exception as error:  # the hub client's errors share no base class with those of transformers
-        raise InputError(
-            f"Cannot load hf:{name} as an image classifier ({summary(error)}). Check the name. If the download "
-            f"failed, run 'hf download {name}' on a machine with a network and copy ~/.cache/huggingface here."
-        ) from error
+    processor = from_hub("AutoImageProcessor", name)
+    module, loading = from_hub("AutoModelForImageClassification", name, **arguments, output_loading_info=True)
     if pretrained and (missing := sorted(loading["missing_keys"])):
         raise InputError(f"hf:{name} has no trained weights for {missing[0]}. Choose a model with a classifier.")
 

@@ -42,11 +42,8 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
     if as_given.float().mean() > 1 - _GAIN:
         return ""
     channels = 3 if model.adapter.to_rgb else test[:1].images().shape[1]
-    presets = [
-        *[NONE] * isinstance(model.adapter.standardise, Standardise),
-        *{1: _GREY, 3: _COLOUR}.get(channels, ()),
-        *_ANY,
-    ]
+    presets = [NONE] * isinstance(model.adapter.standardise, Standardise)
+    presets += [*{1: _GREY, 3: _COLOUR}.get(channels, ()), *_ANY]
     counts = [int(right(preset, _FIRST).sum()) for preset in presets]
     if max(counts) <= as_given.sum() + 1:
         return ""

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rsbench.core.classifier import Classifier, SampledClassifier
+from rsbench.core.classifier import Classifier, SampledClassifier, WithReadout
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.seeds import forked_globals, seed_globals
 from rsbench.models.external.spec import InputAdapter, Loss
 
 
-class Wrapped(Classifier):
+class Wrapped(WithReadout):
     """Raw outputs are the module's own, [B, W], in at least float32. `examine` finds out how to read them."""
 
     is_external = True
-    readout: Classifier
 
     def __init__(self, module: nn.Module, adapter: InputAdapter, output_key: str | None) -> None:
         super().__init__()
@@ -41,20 +40,8 @@ class Wrapped(Classifier):
         outputs = outputs.reshape(-1, 1) if outputs.ndim < 2 else outputs
         return outputs.to(x.device, torch.promote_types(outputs.dtype, torch.float32))
 
-    def log_probs(self, raw: Tensor) -> Tensor:
-        return self.readout.log_probs(raw)
-
-    def class_scores(self, raw: Tensor) -> Tensor:
-        return self.readout.class_scores(raw)
-
     def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
         return (self._loss or self.readout.loss)(raw, labels)
-
-    def uncertainty(self, raw: Tensor) -> dict[str, Tensor]:
-        return self.readout.uncertainty(raw)
-
-    def nonconformity(self, raw: Tensor) -> dict[str, Tensor]:
-        return self.readout.nonconformity(raw)
 
 
 class RandomWrapped(Wrapped, SampledClassifier):
@@ -104,11 +91,8 @@ def _pick(output: Any, key: str | None, count: int) -> Tensor:
         names = getattr(output, "_fields", map(str, range(len(output))))
         parts = dict(zip(names, output, strict=True))
     else:
-        parts = {
-            name: getattr(output, name)
-            for name in (*getattr(output, "__dict__", ()), "logits")
-            if hasattr(output, name)
-        }
+        names = *getattr(output, "__dict__", ()), "logits"
+        parts = {name: getattr(output, name) for name in names if hasattr(output, name)}
     tensors = {name: value for name, value in parts.items() if isinstance(value, Tensor)}
     if not tensors:
         raise InputError(f"The model returns a {type(output).__name__} with no tensor in it. Return the logits.")

@@ -9,10 +9,10 @@ from PIL import Image
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.report import figures
+from rsbench.report.audit import result_sentence
 from rsbench.report.paper.data import Example, ReportData
-from rsbench.report.paper.layout import Callout, Cell, Picture, Section, Table
+from rsbench.report.paper.layout import Callout, Cell, Picture, Section, Table, by_eps, eps_title
 from rsbench.report.paper.pairs import LEVEL
-from rsbench.report.paper.shared import by_eps, eps_title, notes_of, pictures_of
 from rsbench.report.tables import NORM_NAMES, attack_order
 
 _SHOWN_SIDE = 96  # pixels
@@ -28,11 +28,7 @@ def verdicts(data: ReportData) -> Iterator[Section]:
     findings = []
     table = table.assign(severity=table["verdict"].map(_SEVERITY.index)).sort_values(["severity", "model", "seed"])
     for row in table.itertuples():
-        lines = [row.explanation, row.remedy]
-        if pd.notna(row.reported_accuracy):
-            result = f"PGD reports {row.reported_accuracy:.1%}, and the true accuracy is at most "
-            result += f"{row.corrected_accuracy:.1%} ({NORM_NAMES[row.norm]} ε = {row.eps:.4g}, {row.n} samples)."
-            lines.insert(0, result)
+        lines = [*([result_sentence(row)] if pd.notna(row.reported_accuracy) else []), row.explanation, row.remedy]
         seed = f", seed {row.seed}" * (table["seed"].nunique() > 1)
         findings.append(Callout(row.model + seed, row.verdict, lines))
     intro = (
@@ -50,7 +46,7 @@ def curves(data: ReportData) -> Iterator[Section]:
         if "figures/accuracy.png" in drawn:
             caption = "Accuracy against ε. The worst case counts a sample as right only if no attack broke it."
             pictures.append(Picture("accuracy", caption, drawn["figures/accuracy.png"], drawn["figures/accuracy.pdf"]))
-    audits = pictures_of(data, {"audit": "What the audit saw: both accuracies, the gradients, and the loss on a path."})
+    audits = data.pictures({"audit": "What the audit saw: both accuracies, the gradients, and the loss on a path."})
     if pictures := pictures + [picture._replace(folded=bool(pictures)) for picture in audits]:
         yield Section("Curves", pictures=pictures)
 
@@ -89,7 +85,7 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
     ]
     unfair = pairs[pairs["note"] != ""].drop_duplicates(["model", "other"])
     spared = [f"{row.model} is not ranked above {row.other}: {row.note}." for row in unfair.itertuples()]
-    yield Section("Comparison", tables=tables, notes=[*spared, *notes_of(data, "attack")])
+    yield Section("Comparison", tables=tables, notes=[*spared, *data.notes("attack")])
 
 
 def examples(data: ReportData) -> Iterator[Section]:

@@ -8,8 +8,7 @@ from typing import Any
 import pandas as pd
 
 from rsbench.report.paper.data import ReportData
-from rsbench.report.paper.layout import Cell, Section, Table
-from rsbench.report.paper.shared import by_eps, cells, eps_title, notes_of, over_seeds, pictures_of, whose
+from rsbench.report.paper.layout import Cell, Section, Table, by_eps, cells, eps_title, over_seeds
 
 _LISTED_SETS = 30
 _CALIBRATION = {
@@ -35,10 +34,10 @@ def focal_sets(data: ReportData) -> Iterator[Section]:
                 [Cell(", ".join(one["names"])), Cell(f"{one['overlap']:.3f}"), Cell(f"{one['confusion']:.2e}")]
                 for one in sets[:_LISTED_SETS]
             ]
-            caption = f"{whose(data, source.name)}The best {len(rows)} of {len(sets)} compound sets."
+            caption = f"{data.whose(source.name)}The best {len(rows)} of {len(sets)} compound sets."
             tables.append(Table(f"focal_sets_{place}", caption, ["Classes", "Overlap", "Confusion"], rows, 1, True))
     if tables:
-        yield Section("Focal sets", tables=tables, pictures=pictures_of(data, {"focal_sets": "The chosen sets."}))
+        yield Section("Focal sets", tables=tables, pictures=data.pictures({"focal_sets": "The chosen sets."}))
 
 
 def uncertainty(data: ReportData) -> Iterator[Section]:
@@ -59,8 +58,8 @@ def uncertainty(data: ReportData) -> Iterator[Section]:
         words = "AUROC in % for telling wrong answers from right, when the attacker changes no answer"
         tables += _by_score("errors", words, errors, "value")
     evidence = [f"{row.model} is {row.verdict}. {row.explanation}" for row in data.table("evidence").itertuples()]
-    notes = [*evidence, *notes_of(data, "uncertainty")]
-    yield Section("Uncertainty", tables=tables, pictures=pictures_of(data, _FIGURES), notes=notes)
+    notes = [*evidence, *data.notes("uncertainty")]
+    yield Section("Uncertainty", tables=tables, pictures=data.pictures(_FIGURES), notes=notes)
 
 
 def _by_score(name: str, words: str, rows: pd.DataFrame, values: str) -> list[Table]:
@@ -102,7 +101,7 @@ def provenance(data: ReportData) -> Iterator[Section]:
             [Cell(name), Cell(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))]
             for name, value in _without_folders(facts).items()
         ]
-        caption = f"{whose(data, source.name)}Devices, hashes and versions, and the settings of the last stage."
+        caption = f"{data.whose(source.name)}Devices, hashes and versions, and the settings of the last stage."
         tables.append(Table(f"provenance_{place}", caption, ["", ""], rows, 2, folded=True))
     words = "The competitors are re-implementations from their papers' formulas, not their authors' code or weights."
     yield Section("Provenance", [words], tables=tables)

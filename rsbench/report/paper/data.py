@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 from torch import Tensor
 
+from rsbench.report.paper.layout import Picture
+
 
 class Example(NamedTuple):
     model: str
@@ -43,3 +45,27 @@ class ReportData:
     def stage(self, name: str) -> dict[str, Any] | None:
         """The first record of it. The folders agree on its data and threat."""
         return next((source.stages[name] for source in self.sources if name in source.stages), None)
+
+    def whose(self, name: str) -> str:
+        return f"{name}: " * (len(self.sources) > 1)
+
+    def notes(self, stage: str) -> list[str]:
+        return [
+            self.whose(source.name) + note
+            for source in self.sources
+            for note in source.stages.get(stage, {}).get("notes", ())
+        ]
+
+    def pictures(self, captions: dict[str, str]) -> list[Picture]:
+        """The folders' own figures of these names."""
+        return [
+            Picture(
+                name + f"_{place}" * (len(self.sources) > 1),
+                self.whose(source.name) + caption,
+                source.figures[f"{name}.png"],
+                source.figures.get(f"{name}.pdf"),
+            )
+            for name, caption in captions.items()
+            for place, source in enumerate(self.sources, 1)
+            if f"{name}.png" in source.figures
+        ]

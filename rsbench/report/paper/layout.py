@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pandas as pd
+
+from rsbench.report.tables import with_spread
+
 
 class Cell(NamedTuple):
     text: str
@@ -51,3 +55,23 @@ class Section:
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
     notes: Sequence[str] = ()
+
+
+def eps_title(eps: float) -> str:
+    return f"ε = {eps:.4g}" if eps else "Clean"
+
+
+def over_seeds(rows: pd.DataFrame, keys: list[str], values: str, scale: float = 100, digits: int = 1) -> pd.Series:
+    """Text such as ``91.2 ± 0.4``."""
+    found = scale * rows.dropna(subset=values).groupby(keys)[values].agg(["mean", "std"])
+    texts = [with_spread(mean, std, digits, " ± ") for mean, std in found.to_numpy()]
+    return pd.Series(texts, found.index, dtype=object)
+
+
+def by_eps(rows: pd.DataFrame, keys: list[str], values: str) -> pd.DataFrame:
+    return over_seeds(rows, [*keys, "eps"], values).unstack("eps").fillna("")
+
+
+def cells(table: pd.DataFrame) -> list[list[Cell]]:
+    """With the index as the first columns."""
+    return [[Cell(str(value)) for value in row] for row in table.reset_index().to_numpy()]

@@ -12,7 +12,7 @@ from rsbench.config.sections import Execution
 from rsbench.core.errors import InputError, summary
 from rsbench.report.paper.data import Example, ReportData, Source
 from rsbench.report.paper.formats import report_files
-from rsbench.report.tables import as_text
+from rsbench.report.tables import read_table
 from rsbench.storage import keys
 from rsbench.storage.files import write_atomically
 from rsbench.storage.folder import RunFolder
@@ -23,7 +23,6 @@ _TABLES = (
     *("accuracy", "samples", "clean", "cost", "verdicts", "audit/cost"),
     *("ood", "calibration", "evidence", "uncertainty/cost"),
 )
-_WORDS = ("dataset", "model", "attack", "ood", "class", "note", "explanation", "remedy")
 _SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
 _EXAMPLES = 3  # of each model
 
@@ -52,27 +51,17 @@ def _read(folder: Path, name: str, images: bool) -> Source:
         raise InputError(f"{folder} has nothing to report yet. Run 'rsbench attack', 'audit' or 'uncertainty' in it.")
     files = [file for stage in stages.values() for file in stage["files"]]
     try:
-        tables = {table: _table(folder / f"{table}.csv") for table in _TABLES if f"{table}.csv" in files}
+        tables = {table: read_table(folder / f"{table}.csv") for table in _TABLES if f"{table}.csv" in files}
         figures = {Path(file).name: (folder / file).read_bytes() for file in files if file.startswith("figures/")}
         sets = json.loads((folder / "focal_sets.json").read_bytes()) if "budget" in stages else None
         source = Source(name, stages, tables, figures, sets)
         if images and "attack" in stages and "kind" not in stages["attack"]["data"]:
-            source.examples += _examples(opened.store, stages["attack"], _table(folder / "classes.csv"))
+            source.examples += _examples(opened.store, stages["attack"], read_table(folder / "classes.csv"))
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
             f"Cannot read the results in {folder} ({summary(error)}). Repeat the run's last command."
         ) from error
     return source
-
-
-def _table(path: Path) -> pd.DataFrame:
-    words = dict.fromkeys(_WORDS, str)
-    table = pd.read_csv(path, dtype=words, keep_default_na=False, na_values=[""])
-    for column in table.columns.intersection(_WORDS):
-        table[column] = (
-            table[column].fillna("").map(lambda text: text[1:] if text == as_text(text[1:]) != text[1:] else text)
-        )
-    return table
 
 
 def _examples(store: Store, stage: dict[str, Any], classes: pd.DataFrame) -> Iterator[Example]:
