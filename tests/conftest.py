@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from torch import nn
-from torch.nn import functional as F
+from toys import digits_cnn
 
 import rsbench
 from rsbench.cli.main import main
@@ -28,32 +27,9 @@ def digits():
     return as_pixels(test.images()), test.labels
 
 
-@pytest.fixture(scope="session")
-def _trained_state():
-    train = load_digits().train
-    x, y = as_pixels(train.images()), train.labels
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        net = _small_net()
-        optimiser = torch.optim.Adam(net.parameters(), 0.01)
-        for _ in range(150):
-            rows = torch.randint(len(x), (128,))
-            optimiser.zero_grad()
-            F.cross_entropy(net(x[rows]), y[rows]).backward()
-            optimiser.step()
-    return net.state_dict()
-
-
-def _small_net():
-    return nn.Sequential(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Linear(216, 10))
-
-
 @pytest.fixture
-def net(_trained_state):
-    """A small CNN that is about 97% right on the digits."""
-    net = _small_net()
-    net.load_state_dict(_trained_state)
-    return net.eval()
+def net():
+    return digits_cnn()
 
 
 @pytest.fixture
@@ -92,8 +68,9 @@ def cli():
 
 
 @pytest.fixture(autouse=True)
-def _no_figures(request, monkeypatch):
-    """Drawing takes longer than the work of a small run, so only tests that are marked ``draws`` do it."""
-    if request.node.get_closest_marker("draws"):
-        return
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+def _no_pixels(request, monkeypatch):
+    """Every test builds its figures and its report. matplotlib's rendering takes longer than the work of a small run,
+    so that alone is left to the tests marked ``draws``.
+    """
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rsbench.attacks.repair.roughness import ROUGH
+from rsbench.attacks.roughness import ROUGH
 from rsbench.masking.control import CONTROL
 from rsbench.masking.evidence import Evidence
 

@@ -10,7 +10,7 @@ from rsbench.attacks.gradient import pgd
 from rsbench.attacks.losses import log_odds
 from rsbench.attacks.oracle import Response
 from rsbench.attacks.registry import ATTACKS
-from rsbench.attacks.repair.select import with_repair
+from rsbench.attacks.select_repair import with_repair
 from rsbench.core.classifier import rival_margin
 
 

@@ -14,7 +14,7 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.oracle import ModelOracle
 from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.repair.repaired import Repair
-from rsbench.attacks.repair.select import best_repair
+from rsbench.attacks.select_repair import best_repair
 from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import rival_margin
 from rsbench.core.compute import full_precision, is_out_of_memory

@@ -10,8 +10,8 @@ from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.losses import Loss, cross_entropy, own_loss
 from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.repair.repaired import Repair
-from rsbench.attacks.repair.roughness import SMALL_STEP, slope_error
-from rsbench.attacks.repair.select import unless_it_fails
+from rsbench.attacks.roughness import SMALL_STEP, slope_error
+from rsbench.attacks.select_repair import unless_it_fails
 from rsbench.attacks.threats import Threat
 from rsbench.core.classifier import rival_margin
 

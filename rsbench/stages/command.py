@@ -37,7 +37,7 @@ def open_request(command: str, out: Place = None, config: Place = None, forget: 
     names = [name for name in ("eps", "limit") if f"{command}_eps" in settings_type().model_fields]
     own = {name: value for name in names if (value := given.pop(name, None)) is not None}
     combinations_of(own)  # so that a mistake is called by the name under which it was made
-    given = {f"{command}_{name}": value for name, value in own.items()} | given
+    given |= {f"{command}_{name}": value for name, value in own.items()}
     request = Request(given, Path(out) if out else None, Path(config) if config else None, forget)
     stages = request.folder.stages
     request.forgetful = command == "audit" and bool("attack" in stages or stages.get(STUDY, {}).get("attacked"))

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from rsbench.attacks.repair.select import unless_it_fails
+from rsbench.attacks.select_repair import unless_it_fails
 from rsbench.core.errors import InputError
 from rsbench.models.external.presets import better_normalisation
 from rsbench.models.external.wrapper import Wrapped

@@ -18,7 +18,7 @@ from rsbench.attacks.ascent import cosine, projected_ascent
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import ModelOracle, Response
-from rsbench.attacks.repair.select import with_repair
+from rsbench.attacks.select_repair import with_repair
 from rsbench.attacks.square import FROM_A_START, PROBE, square_search
 from rsbench.attacks.threats import Threat
 from rsbench.core.choices import Effort

@@ -86,7 +86,7 @@ def test_importing_art_touches_neither_home_nor_logging(tmp_path):
         ("torchattacks:PDG", "Unknown torchattacks attack"),
         ("torchattacks:PGD(step=3)", "Did you mean 'steps'"),
         ("torchattacks:PGD(eps=0.5)", "sets eps itself"),
-        ("torchattacks:PGDL2", "does not attack in linf"),
+        ("torchattacks:PGDL2", "does not attack in L∞"),
         ("art:PGD(max_iter=print(1))", "Cannot read the attack"),
         ("art:PGD(max_iter=-1)", "max_iter"),
         ("torchattacks:APGD(loss=hinge)", "hinge"),

@@ -87,7 +87,7 @@ class Linear(Classifier):
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("shape", [(12,), (2, 6), (1, 3, 4), (2, 1, 2, 3)])
 def test_attacks_take_any_shape_and_a_domain_for_each_feature(norm, shape):
-    x, weight, free = 0.4 + 0.2 * torch.rand(40, *shape), torch.randn(shape), torch.arange(12).view(shape) % 3 > 0
+    x, weight, free = 0.2 + 0.6 * torch.rand(40, *shape), torch.randn(shape), torch.arange(12).view(shape) % 3 > 0
     x[:, ~free] = 0.5
     grid = at(norm, "0.06", low=torch.where(free, 0.0, 0.5), high=torch.where(free, 1.0, 0.5))
     model, scores = DeployedModel(Linear(weight), 1, Batcher(64)), Linear(weight)(x)

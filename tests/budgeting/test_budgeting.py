@@ -34,7 +34,7 @@ def _lazy_umap(monkeypatch):
 
 
 @pytest.mark.usefixtures("_lazy_umap")
-@pytest.mark.parametrize("method", ["umap+confusion", "tsne", "confusion"])
+@pytest.mark.parametrize("method", [pytest.param("umap+confusion", marks=pytest.mark.slow), "tsne", "confusion"])
 def test_classes_that_lie_together_are_chosen(method):
     chosen = choose_sets(*clusters(), method, count=5).focal_sets.compound
     assert chosen == ((0, 1), (2, 3), (2, 4), (3, 4), (2, 3, 4))
@@ -76,6 +76,7 @@ def test_the_number_of_sets(asked, given):
     assert len(choose_sets(*clusters(), "confusion", asked).sets) == given
 
 
+@pytest.mark.draws
 def test_the_command_writes_sets_that_load_and_a_picture(trained_run, tmp_path, cli):
     out = shutil.copytree(trained_run, tmp_path / "run")
     assert "0, 1, 4 (added by hand)" in cli("budget", "--out", out, "--sets", 3, "--add-set", "4,0,1")

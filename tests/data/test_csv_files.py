@@ -72,7 +72,7 @@ def test_a_table_as_spreadsheets_save_it_is_the_clean_one(wine, save):
         ("a;target\n9,5;x\n1.25;x\n3;y\n4;y", "no plain number"),
         ("Wines of 1991\na,target\n1,x\n2,y", "no title above it"),
         ("a,a,target\n1,1,x\n2,2,y", "several columns named 'a'"),
-        ("a,ModelOracle\n1,x\n2,y", "Did you mean 'ModelOracle'"),
+        ("a,Target\n1,x\n2,y", "Did you mean 'Target'"),
         ('a\ttarget\n1\t"x\n2\tx\n3\ty "and" z\n4\ty', "must be quoted"),
         ("a,target\n", "no rows"),
         ("", "Cannot read"),
@@ -151,7 +151,7 @@ def news():
     return ["--data", "news.csv", "--text", "text", "--target", "target", "--backbone", "hf:bert"]
 
 
-def test_texts_are_budgeted_trained_and_doubted_but_not_attacked(news, cli):
+def test_texts_are_budgeted_trained_and_scored_but_not_attacked(news, cli):
     flags = ["--model", "cnn,rsnn", "--method", "confusion", "--learning-rate", 0.01, "--epochs", 5]
     assert "repeat earlier ones" in cli("run", *news, *flags, "--ood", "tweets.csv")
     assert pd.read_csv("runs/news/clean.csv").eval("n == 24 and accuracy > 0.9").all()

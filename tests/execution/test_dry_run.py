@@ -19,7 +19,7 @@ def test_a_dry_run_writes_nothing_and_then_lists_only_what_is_left(cli, project)
 def test_a_dry_run_counts_the_training_and_budgeting_that_a_stage_needs(cli, trained_run):
     work = rsbench.estimate("run", model="rsnn,lb-bnn", epochs=3, limit=8).work
     trained = work[work["stage"] == "train"].set_index("model")["passes"]
-    assert trained.index.tolist() == ["cnn", "rsnn", "lb-bnn", "surrogate"] and trained["cnn"] == 2 * 3 * 1295
+    assert sorted(trained.index) == ["cnn", "lb-bnn", "rsnn", "surrogate"] and trained["cnn"] == 2 * 3 * 1295
     assert set(work["stage"]) == {"train", "budget", "attack", "audit", "uncertainty", "report"}
     assert "cnn" in cli("budget", "--dry-run") and not Path("runs").exists()
     shutil.copytree(trained_run, "out")

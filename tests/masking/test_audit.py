@@ -1,4 +1,5 @@
 import copy
+from fractions import Fraction
 from pathlib import Path
 
 import pandas as pd
@@ -6,7 +7,7 @@ import pytest
 import torch
 from faults import FAULTS
 from torch import nn
-from toys import Around, correct, tables
+from toys import Around, correct, digits_cnn, tables
 
 import rsbench
 
@@ -15,22 +16,38 @@ BRIEF = {"queries": 20, "effort": "quick", "draws": 4}
 
 
 def audit(model, digits, eps=EPS, **settings):
-    return rsbench.audit(model, *digits, eps, **BRIEF | settings)
+    """On a grid of three points that ends at ``eps``, which costs half of the seven that one ε is given."""
+    grid = [Fraction(eps) * Fraction(share, 100) for share in (98, 99, 100)]
+    return rsbench.audit(model, *digits, grid, **BRIEF | settings)
 
 
 def statuses(found):
     return dict(zip(found.checks["check"].str[0].astype(int), found.checks["status"], strict=True))
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_that_inflates_the_figure_is_masked_with_its_cause(name, net, digits):
-    fault, bare = FAULTS[name], correct(rsbench.evaluate(net, *digits, EPS, attack="adaptive"))[0] / 100
+@pytest.fixture(scope="module")
+def bare(digits):
+    """The accuracies of the network with no fault, from the attack stage."""
+    results = rsbench.evaluate(digits_cnn(), *digits, EPS, attack="pgd,pgd-own,adaptive")
+    return {name: correct(results, name)[0] / 100 for name in ("pgd", "pgd-own", "worst-case")}
+
+
+@pytest.mark.parametrize("name", sorted(FAULTS.keys() - {"softmax for logits"}))
+def test_a_planted_fault_is_masked_with_its_cause(name, net, digits, bare):
+    fault = FAULTS[name]
     row = audit(fault.plant(net), digits).verdicts.iloc[0]
-    inflated = row["reported_accuracy"] - row["corrected_accuracy"] > 0.055
-    assert (row["verdict"] == "masked") == inflated
-    assert inflated or name in ("softmax for logits", "input noise", "dropout left on")
-    assert not inflated or fault.cause in row["cause"]
-    assert not fault.keeps_decisions or row["corrected_accuracy"] == pytest.approx(bare, abs=0.011)
+    assert row["verdict"] == "masked" and fault.cause in row["cause"]
+    assert not fault.keeps_decisions or row["corrected_accuracy"] == pytest.approx(bare["worst-case"], abs=0.011)
+    # The other faults change the network, but make it no more robust. Only k-winners-take-all makes it far less so.
+    assert row["corrected_accuracy"] < bare["worst-case"] + 0.08
+
+
+def test_a_softmax_that_does_not_mislead_pgd_is_not_masked(net, digits, bare):
+    found = audit(FAULTS["softmax for logits"].plant(net), digits)
+    row = found.verdicts.iloc[0]
+    assert row["reported_accuracy"] == pytest.approx(max(bare["pgd"], bare["pgd-own"]), abs=0.021)
+    assert row["corrected_accuracy"] == pytest.approx(bare["worst-case"], abs=0.011)
+    assert row["verdict"] != "masked" and statuses(found)[2] == "fail"
 
 
 @pytest.mark.parametrize("after", [lambda z: z, lambda z: z.log_softmax(1)], ids=["logits", "log-softmax"])

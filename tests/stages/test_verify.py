@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -75,3 +76,51 @@ def test_borderline_witnesses_are_listed_apart_and_do_not_fail():
     assert verification.claims["status"].tolist()[:2] == ["borderline", "holds"]
     assert verification.ok
     assert "Borderline" in str(verification)
+
+
+@pytest.fixture
+def scored(project, cli, digits):
+    np.savez("held.npz", x_test=digits[0][40:].numpy(), y_test=digits[1][40:].numpy())
+    np.savez("noise.npz", torch.rand(6, 8, 8).numpy())
+    flags = "--eps 0.05,0.1 --limit 12 --shard-size 8 --effort quick --score entropy,odin --ood noise.npz"
+    cli("uncertainty", *project[1:9], *flags.split(), "--validation", "held.npz", "--save-adversarial")
+    return Store(Path("out/store"))
+
+
+def test_the_attacks_on_uncertainty_verify_without_their_data_and_a_changed_table_or_witness_fails(scored, cli):
+    for file in Path().glob("*.npz"):
+        file.unlink()
+    claims = rsbench.verify("out").claims
+    assert {"ood:noise", "right-answers", "hidden-flips", "coverage"} <= set(claims["attack"])
+    assert set(claims["score"]) == {"entropy", "odin", "probability"} and (claims["status"] == "holds").mean() > 0.9
+    cli("verify", "--out", "out")
+
+    honest = Path("out/ood.csv").read_bytes()
+    pd.read_csv("out/ood.csv").assign(auroc=0.0).to_csv("out/ood.csv", index=False)
+    assert "ood.csv disagrees" in cli("verify", "--out", "out", status=1)
+    Path("out/ood.csv").write_bytes(honest)
+
+    namespace = next(scored.root.glob("uncertainty/*/witnesses")).relative_to(scored.root).as_posix()
+    key = next(key for key in scored.list_keys(namespace) if len(scored.get(namespace, key).tensors.get("cells", ())))
+    card, saved = vars(scored.get(namespace, key)).values()
+    unmoved = {"points": saved["clean"] / 255 if saved["clean"].max() > 1 else saved["clean"]}
+    forgeries = {
+        "False": [unmoved | {"places": saved["cells"][:, 0]}, {"points": 1 - saved["points"]}],
+        "Missing": [{"cells": saved["cells"][:0], "places": saved["places"][:0]}],
+    }
+    for word, changes in forgeries.items():
+        for change in changes:
+            scored.put(namespace, key, card, saved | change)
+            assert word in cli("verify", "--out", "out", status=1)
+
+
+@pytest.mark.parametrize("limit", [12, 40])
+def test_wrong_answers_that_a_later_stage_finds_enter_the_worst_case_and_verify(project, cli, limit):
+    cli(*project, "--attack", "noise", "--eps", "0,0.2", "--limit", 20, "--save-adversarial")
+    before = pd.read_csv("out/samples.csv").query("attack == 'worst-case'")["broken_at"].count()
+    cli("uncertainty", "--out", "out", "--limit", limit, "--effort", "quick", "--score", "entropy")
+    worst = pd.read_csv("out/samples.csv").query("attack == 'worst-case'")
+    assert len(worst) == 20 and (worst["broken_by"] == "uncertainty").sum() == worst["broken_at"].count() - before > 5
+    assert "attacks on uncertainty" in cli("attack", "--out", "out")
+    assert pd.read_csv("out/samples.csv").query("attack == 'worst-case'").equals(worst)
+    cli("verify", "--out", "out")

@@ -9,8 +9,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from torch import nn
+from toys import Around
 
 import rsbench
+from rsbench.models.external.examine import examine
+from rsbench.models.external.spec import ModelSpec
 
 
 @pytest.fixture
@@ -45,3 +50,24 @@ def test_a_repeated_command_recomputes_nothing_and_gives_the_same_tables(run):
     for name, table in tables.items():
         pd.testing.assert_frame_equal(pd.read_csv(run / f"{name}.csv")[table.columns], table, obj=name)
     assert rsbench.verify(run).ok
+
+
+@pytest.mark.parametrize(
+    ("width", "settings", "words"),
+    [
+        (3, {}, "probabilities"),
+        (3, {"output": "logits"}, "logits"),
+        (3, {"output": "alpha"}, "values of alpha"),
+        (3, {"output": "pre-evidence:relu"}, "values whose relu is the evidence"),
+        (1, {"threshold": 0.25}, "classes from one probability, class 1 above probability 0.25"),
+        (3, {"output": "mass", "focal_sets": ((0,), (1,), (0, 1))}, "classes from the mass of 3 sets"),
+    ],
+)
+def test_the_words_that_enter_the_key_of_a_users_model_stay(width, settings, words):
+    module = Around(nn.Sequential(nn.Flatten(), nn.Linear(4, 3)), after=lambda z: z.softmax(1)[:, :width])
+    found = examine(module, ModelSpec(mean=(0.5,), input_size=(2,), **settings), torch.rand(4, 1, 2, 2), 2).found
+    assert found == {
+        **{"outputs": words, "classes": 3 if width == 3 and "focal_sets" not in settings else 2, **settings},
+        **{"mean": (0.5,), "std": None, "input_size": (2,), "output_key": None},
+        **{"random": False, "repeatable": True, "depends_on_batch": False, "differentiable": True},
+    }

@@ -7,7 +7,7 @@ from rsbench.attacks.adaptive import phases
 from rsbench.attacks.adaptive.scheduler import SCHEDULES, BudgetScheduler, Schedule
 from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.context import AttackConfig, AttackContext
-from rsbench.attacks.repair.select import with_repair
+from rsbench.attacks.select_repair import with_repair
 
 _STRIDE = 4  # a descent skips this part of the levels left: a try that fails costs about four that succeed
 

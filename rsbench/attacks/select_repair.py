@@ -14,7 +14,7 @@ from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import ModelOracle
 from rsbench.attacks.repair.proposals import propose
 from rsbench.attacks.repair.repaired import Repair
-from rsbench.attacks.repair.roughness import ROUGH, slope_error
+from rsbench.attacks.roughness import ROUGH, slope_error
 from rsbench.attacks.threats.base import Threat, unit_length
 from rsbench.core.compute import is_out_of_memory
 from rsbench.core.seeds import make_generator
