@@ -45,7 +45,7 @@ def test_the_examples_of_the_readme_run(cli, net, digits, monkeypatch, capsys):
     assert all(Path("runs/test", name).exists() for name in ("accuracy.csv", "verdicts.csv", "ood.csv"))
     (program,) = re.findall(r"```python\n(.+?)```", README, re.DOTALL)
     exec(program, {"model": net, "x": digits[0], "y": digits[1]})
-    assert "worst-case" in capsys.readouterr().out
+    assert capsys.readouterr().out == re.search(r"```text\n(.+?)```", README, re.DOTALL)[1]
 
 
 def test_the_guide_works_from_top_to_bottom(cli, net, digits):

@@ -37,10 +37,10 @@ def test_each_takes_one_new_file_and_one_entry_in_a_registry(project):
         f"attack {shared} --norm darken --eps 0,0.3 --attack margin,square,push,margin@next,adaptive --queries 20 "
         "--effort quick --save-adversarial",
         "uncertainty --out out --limit 4 --score entropy",
-        "verify --out out",
         "confidence --out out --dry-run",
         "confidence --out out --quantile 0",
         "attack --out out",
+        "verify --out out",  # last, since it exits
     ]
     environment = os.environ | {"PYTHONPATH": "copy"}
     done = subprocess.run([sys.executable, "-c", PROGRAM, *commands], env=environment, capture_output=True, text=True)

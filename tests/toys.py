@@ -10,7 +10,7 @@ COMPETITORS = ["cnn", "rsnn", "rsnn-mass", "bnn", "lb-bnn", "ensemble", "edl"]
 
 
 def digits_cnn():
-    """About 97% right, after 150 steps of Adam at 0.01. Its weights are stored, so every processor tests one network."""
+    """About 97% right, after 150 steps of Adam at 0.01. Stored weights make it the same on every processor."""
     net = nn.Sequential(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Linear(216, 10))
     net.load_state_dict(safetensors.torch.load_file(Path(__file__).with_name("digits_cnn.safetensors")))
     return net.eval()

@@ -59,7 +59,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(rsbench.__version__)
 def main() -> None:
-    """Adversarial robustness of classifiers that model their own uncertainty.
+    """Measure how robust a classifier, and its uncertainty, are to adversarial examples.
 
     Each command first runs the stages that it needs, and resumes if it was stopped. With no options
     they work offline, on scikit-learn's handwritten digits.
@@ -98,7 +98,7 @@ def _stage_command(name: str, summary: str) -> click.Command:
     return CommandWithSettings(name, callback=perform, params=own, help=summary, sections=sections)
 
 
-main.add_command(_stage_command(RUN, "Run every stage: choose focal sets, train, attack, measure uncertainty, audit."))
+main.add_command(_stage_command(RUN, "Run every stage, then write the report."))
 for _name, _stage in STAGES.items():
     main.add_command(_stage_command(_name, _stage.summary))
 
@@ -106,7 +106,7 @@ for _name, _stage in STAGES.items():
 @main.command(cls=CommandWithSettings, sections=lambda: ("Rejection", *_SHARED, "ExternalModel"))
 @click.argument("files", nargs=-1, required=True)
 def predict(files: tuple[str, ...], **flags: Any) -> None:
-    """Classify image files, with uncertainty scores and accept or reject.
+    """Classify image files, and accept or reject each answer.
 
     The first --score decides (default: entropy). Random-set models also give the sets with the most mass.
     """
@@ -125,7 +125,7 @@ def predict(files: tuple[str, ...], **flags: Any) -> None:
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto")
 @click.option("--batch-size", metavar="N", type=click.IntRange(1), default=256, help="Default: 256.")
 def verify(**flags: Any) -> None:
-    """Check a run's saved adversarial examples against its tables, without attacking.
+    """Check a run's tables against its adversarial examples.
 
     The run must have been made with --save-adversarial. Exits with 1 if a claim is false or has no
     example, or if the weights have changed.
@@ -142,7 +142,7 @@ def verify(**flags: Any) -> None:
     "--images/--no-images", default=True, help="Leave out the adversarial examples, if the data is not yours to share."
 )
 def report(folders: tuple[str, ...], out: str | None, images: bool) -> None:
-    """Write one HTML file, with LaTeX and Markdown, from one or more run folders."""
+    """Write a report of runs in HTML, LaTeX and Markdown."""
     page = rsbench.write_report(*folders, out=out, images=images)
     click.echo(f"The report is {page}. Its LaTeX, Markdown and figures are in {page.with_suffix('')}.")
 

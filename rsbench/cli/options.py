@@ -1,5 +1,6 @@
 """Flags made from the settings' sections. None has a default here: the sections hold those, and check the values."""
 
+import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -21,23 +22,32 @@ class CommandWithSettings(click.Command):
         self._own, self._sections = vars(self).pop("params"), sections
 
     @cached_property
-    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+    def _groups(self) -> dict[str, list[click.Parameter]]:
         from rsbench.config import sections
 
-        flags: dict[str, click.Option] = {}
-        for section in self._sections():
-            fields = (getattr(sections, section) if isinstance(section, str) else section).model_fields
+        groups, seen = {"Options": [*self._own, *_FOLDER]}, set()
+        for section in (getattr(sections, one) if isinstance(one, str) else one for one in self._sections()):
+            fields, title = section.model_fields, re.sub("(?<=.)([A-Z])", r" \1", section.__name__).capitalize()
             own = {name: fields[f"{self.name}_{name}"] for name in ("eps", "limit") if f"{self.name}_eps" in fields}
             for name, field in (own | fields).items():
-                if field.description:
-                    hidden = name.removeprefix(f"{self.name}_") in own.keys() - {name}  # the same as the short form
-                    flags.setdefault(name, _flag(f"--{name.replace('_', '-')}", field, hidden))
-        return [*self._own, *_FOLDER, *flags.values()]
+                if field.description and name not in seen and name not in (f"{self.name}_{short}" for short in own):
+                    groups.setdefault(title, []).append(_flag(f"--{name.replace('_', '-')}", field))
+                    seen.add(name)
+        return groups
+
+    @cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        return [flag for group in self._groups.values() for flag in group]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in self._groups.items():
+            with formatter.section(title):
+                formatter.write_dl([*filter(None, (flag.get_help_record(ctx) for flag in group))])
 
 
-def _flag(name: str, field: Any, hidden: bool) -> click.Option:
+def _flag(name: str, field: Any) -> click.Option:
     if field.annotation is bool:
         return click.Option([f"{name}/--no-{name[2:]}"], default=None, help=field.description)
     repeats = field.title.endswith("...")
     text = field.description + " Repeatable." * repeats
-    return click.Option([name], metavar=field.title.removesuffix("..."), help=text, multiple=repeats, hidden=hidden)
+    return click.Option([name], metavar=field.title.removesuffix("..."), help=text, multiple=repeats)

@@ -51,13 +51,13 @@ class Data(Section):
     ignore: Texts = setting((), "COLUMN...", "For a table: a column that is not a feature.")
     decimal: Literal[".", ","] | None = setting(None, ".|,", "For a table: its decimal mark, if that is unclear.")
     max_tokens: int = setting(128, "N", "How many tokens of each text are read. Default: 128.", ge=4, le=2**15)
-    test_share: float | None = setting(None, "SHARE", "Held out if there is no test split. Default: 0.2.", gt=0, lt=1)
+    test_share: float | None = setting(None, "SHARE", "Held out for testing, if need be. Default: 0.2.", gt=0, lt=1)
     split: int = setting(0, "K", "The seed that chooses that test split. Default: 0.", ge=0, lt=2**32)
     splits: int | None = setting(None, "N", "Repeat on N such splits, and report the mean and deviation.", gt=0)
 
 
 class ImageFiles(Section):
-    resize: Size | None = setting(None, "N|HxW", "Of image files: the shorter side, or the size. Default: the model's.")
+    resize: Size | None = setting(None, "N|HxW", "Resize the shorter side, or both. Default: as the model does.")
     crop: Size | None = setting(None, "N|HxW", "The centre that is kept after --resize. Default: as --resize.")
     interpolation: Interpolation | None = setting(None, "NAME", "nearest, bilinear (default), bicubic or lanczos.")
     classes: Text | None = setting(None, "FILE", "The class of each of the model's outputs, one a line.")
@@ -78,7 +78,7 @@ class InputsAndOutputs(Section):
     )
     output_key: Text | None = setting(None, "KEY", "The name or position of the class scores among several outputs.")
     focal_sets: Text | None = setting(None, "FILE", "For belief and mass: a JSON file of each output's classes.")
-    threshold: float | None = setting(None, "P", "With one output: class 1 is above this. Default: 0.5.", gt=0, lt=1)
+    threshold: float | None = setting(None, "P", "A single output above P is class 1. Default: 0.5.", gt=0, lt=1)
     loss: Text | None = setting(None, "FILE.py:function", "Your model's loss(outputs, labels), for pgd-own.")
     expect_clean: _Percent | None = setting(None, "A", "Stop unless the clean accuracy is this, as 0.93 or 93.")
 
@@ -112,11 +112,11 @@ class Models(Section):
     competitor: Names | None = setting(None, "FILE.py...", "A method of your own, to train beside ours.")
     seeds: _Seeds = setting((0,), "0,1,2", "Training and attacks are repeated for each. Default: 0.")
     device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "auto|cpu|cuda|mps", "Default: auto.")
-    batch_size: int | None = setting(None, "N", "It halves when memory runs out. Default: 128 (GPU: 256).", gt=0)
+    batch_size: int | None = setting(None, "N", "The most samples in a pass. Default: 128; GPU 256.", gt=0)
 
 
 class Budgeting(Section):
-    method: _Method = setting("umap+confusion", "NAME", "umap, tsne, confusion, or a sum. Default: umap+confusion.")
+    method: _Method = setting("umap+confusion", "NAME", "umap+confusion (default), tsne+confusion, or one of those.")
     sets: int | None = setting(None, "K", "Focal sets of two or more classes. Default: twice the classes.", ge=0)
     extractor: str = setting("cnn", "cnn|timm:NAME", "The network whose features are used to choose the focal sets.")
     add_set: fields.ClassLists = setting((), "cat,dog...", "A focal set to add to the K chosen ones.")
@@ -141,14 +141,14 @@ class Training(Section):
     weight_decay: NonNegativeFloat = setting(0.0, "RATE", "Default: 0.")
     augment: Augmentation | None = setting(None, "none|shift|shift+flip", "Default: shift for colour, else none.")
     label_noise: float = setting(0.0, "SHARE", "Make this share of the training labels wrong. Default: 0.", ge=0, lt=1)
-    noise_kind: NoiseKind = setting("uniform", "uniform|asymmetric", "They become any class (default), or the next.")
+    noise_kind: NoiseKind = setting("uniform", "uniform|asymmetric", "Wrong labels are any class, or the next.")
     outliers: Text | None = setting(None, "NAME|PATH", "Data of none of the classes, for prior-net to train on.")
     options: dict[str, dict[str, Any]] = {}
 
 
 class Threat(Section):
     norm: str = setting("linf", "NAME", "How a perturbation is measured: linf (default) or l2.")
-    effort: Effort = setting("standard", "quick|standard|thorough", "Of adaptive and the attacks on uncertainty.")
+    effort: Effort = setting("standard", "quick|standard|thorough", "How long the strongest attacks search.")
     draws: int = setting(16, "N", "A random model answers with the mean of N draws. Default: 16.", ge=1, le=1024)
     shard_size: int = setting(500, "N", "Results are saved after every N test samples. Default: 500.", gt=0)
     save_adversarial: bool = setting(False, "", "Keep every adversarial example, for 'rsbench verify'.")
@@ -186,8 +186,8 @@ class Uncertainty(Rejection):
     coverage: float = setting(0.95, "SHARE", "How often a conformal set holds the class. Default: 0.95.", gt=0, lt=1)
     tau: float = setting(0.5, "U", "An evidential model rejects above this vacuity. Default: 0.5.", gt=0, lt=1)
     joint_weights: _Weights = setting((1, 1, 1), "A,B,C", "Weights of an evidential model's joint score. Default: 1.")
-    uncertainty_eps: Grid | None = setting(None, "GRID", "Of the attacks on uncertainty, or 0. Default: the run's.")
-    uncertainty_limit: int | None = setting(None, "N", "Test and OoD samples. Default: 1,000 under attack.", gt=0)
+    uncertainty_eps: Grid | None = setting(None, "GRID", "The ε values; 0 attacks nothing. Default: the run's.")
+    uncertainty_limit: int | None = setting(None, "N", "Use N test and OoD samples. Default: 1,000.", gt=0)
 
 
 class Execution(Section):
@@ -197,7 +197,7 @@ class Execution(Section):
     partition: Line | None = setting(None, "NAME", "The Slurm partition.")
     time: fields.Minutes = setting(240, "MINUTES|H:MM:SS", "A Slurm job requeues after this. Default: 4 hours.")
     gpus: Text | None = setting(None, "[TYPE:]1", "A GPU for each Slurm job.", pattern=r"^([\w.-]+:)?1$")
-    memory: Text | None = setting(None, "SIZE", "Of each Slurm job, such as 16G.", pattern=r"^\d+[KMGT]B?$")
+    memory: Text | None = setting(None, "SIZE", "For each Slurm job, such as 16G.", pattern=r"^\d+[KMGT]B?$")
     sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], bool | Line] = {}
 
 

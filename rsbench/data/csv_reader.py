@@ -23,7 +23,7 @@ _HEADER = "The first row must name the columns, with no title above it"
 
 
 @dataclass(frozen=True)
-class Sheet:
+class CsvFile:
     path: Path
     cells: pd.DataFrame
     """Text, without empty rows. The index is the row's number as a spreadsheet shows it."""
@@ -101,11 +101,11 @@ class Sheet:
         return torch.tensor(codes, dtype=torch.int64), tuple(map(str, names))
 
 
-def is_sheet(path: Path) -> bool:
+def is_csv(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
 
 
-def read_sheet(path: Path, decimal: str | None = None) -> Sheet:
+def read_csv_file(path: Path, decimal: str | None = None) -> CsvFile:
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
             text = stream.read(MAX_CHARACTERS + 1)
@@ -138,8 +138,8 @@ def read_sheet(path: Path, decimal: str | None = None) -> Sheet:
     names = cells.iloc[0]
     if len(twice := names[names.duplicated()]):
         raise InputError(f"{path} has several columns named {twice.iloc[0]!r}. {_HEADER}, each differently.")
-    return Sheet(path, cells.iloc[1:].set_axis(names.tolist(), axis=1), separator, decimal)
+    return CsvFile(path, cells.iloc[1:].set_axis(names.tolist(), axis=1), separator, decimal)
 
 
-def sheet_name(path: Path) -> str:
+def csv_name(path: Path) -> str:
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem

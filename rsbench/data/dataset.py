@@ -134,7 +134,7 @@ class View:
     columns: Columns | None = None
     split: int = 0
     test_share: float | None = None
-    """These two divide a source that comes as one pile."""
+    """These two divide a source that has no splits."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +152,7 @@ class Dataset:
     """A warning for whoever uses these pixels."""
     encode: Callable[[Path], Tensor] | None = None
     """Of a table or texts: makes the rows of another CSV file like its own."""
-    was_one_pile: bool = False
+    was_unsplit: bool = False
 
     @property
     def domain(self) -> Domain:
@@ -201,8 +201,8 @@ class Dataset:
         return train, validation
 
     def with_test_held_out(self, view: View) -> "Dataset":
-        """For a source that comes as one pile: most of it to train on, and the rest as the test split."""
+        """For a source that has no splits: most of it to train on, and the rest as the test split."""
         train, test = self.test.hold_out(view.test_share or TEST_SHARE, view.split)
         if not test:
             raise InputError(f"{self.name} has one sample a class, which is too few to train on. Add more.")
-        return replace(self, train=train, test=test, was_one_pile=True)
+        return replace(self, train=train, test=test, was_unsplit=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rsbench.core.errors import InputError, unknown
-from rsbench.data.csv_reader import is_sheet, read_sheet, sheet_name
+from rsbench.data.csv_reader import csv_name, is_csv, read_csv_file
 from rsbench.data.dataset import Dataset, View
 from rsbench.data.folders import load_folder
 from rsbench.data.lists import with_classes, with_samples
@@ -18,8 +18,8 @@ NAMES = ("digits", *DOWNLOADS)
 def data_name(source: str) -> str:
     """What tables and the default run folder call the data."""
     path = Path(source)
-    if is_sheet(path):
-        return sheet_name(path)
+    if is_csv(path):
+        return csv_name(path)
     return path.stem if path.suffix.lower() == ".npz" else path.name
 
 
@@ -28,12 +28,12 @@ def load_dataset(
 ) -> Dataset:
     """``source`` is a name or a path; a name wins over a folder of that name, which is then ``./name``."""
     view = view or View()
-    if view.columns and not is_sheet(Path(source)):
+    if view.columns and not is_csv(Path(source)):
         raise InputError(f"--target names a column of a .csv file, and {Path(source).name} is none. Save it as one.")
     dataset = _as_saved(source, root, for_training, view)
-    if (view.split or view.test_share) and not dataset.was_one_pile:
+    if (view.split or view.test_share) and not dataset.was_unsplit:
         raise InputError(
-            f"--split, --splits and --test-share divide data that comes as one pile, and {dataset.name} has a test "
+            f"--split, --splits and --test-share divide data that has no splits, and {dataset.name} has a test "
             "split of its own. --seeds repeats a run on that."
         )
     if not dataset.decoder and (view.interpolation or (view.framing and not view.framing.channels)):
@@ -56,12 +56,12 @@ def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Datase
         return load_folder(path, for_training, view)
     if not path.exists():
         raise unknown("data", source, NAMES, "give the path of an existing .npz or .csv file, or folder")
-    if is_sheet(path):
+    if is_csv(path):
         if not view.columns:
-            listed = ", ".join(read_sheet(path).cells.columns[:30])
+            listed = ", ".join(read_csv_file(path).cells.columns[:30])
             raise InputError(f"Name the column of {path.name} that holds the classes with --target. It has {listed}.")
-        sheet = read_sheet(path, view.columns.decimal)
-        return (load_text if view.columns.text else load_table)(sheet, view.columns, view)
+        file = read_csv_file(path, view.columns.decimal)
+        return (load_text if view.columns.text else load_table)(file, view.columns, view)
     if path.suffix.lower() != ".npz":
         raise InputError(f"Cannot use {path} as data. Give an .npz or .csv file, or a folder of class folders.")
     return load_npz(path)

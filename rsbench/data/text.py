@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError, import_extra, summary
-from rsbench.data.csv_reader import Sheet, read_sheet, sheet_name
+from rsbench.data.csv_reader import CsvFile, csv_name, read_csv_file
 from rsbench.data.dataset import Columns, Dataset, Split, View
 
 log = logging.getLogger(__name__)
@@ -39,12 +39,12 @@ def from_hub(kind: str, name: str, **arguments: Any) -> Any:
             hub.enable_progress_bar()
 
 
-def load_text(sheet: Sheet, columns: Columns, view: View) -> Dataset:
+def load_text(file: CsvFile, columns: Columns, view: View) -> Dataset:
     """A text that comes again is dropped before the split, or the test would hold training texts."""
-    target, column = sheet.name_of(columns.target, "--target"), sheet.name_of(str(columns.text), "--text")
+    target, column = file.name_of(columns.target, "--target"), file.name_of(str(columns.text), "--text")
     if target == column:
         raise InputError(f"--text and --target both name the column {column!r}.")
-    texts, (labels, class_names) = _texts(sheet, column), sheet.labels(target)
+    texts, (labels, class_names) = _texts(file, column), file.labels(target)
     tokenizer = from_hub("AutoTokenizer", columns.encoder)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"hf:{columns.encoder} has no vocabulary. Save its tokenizer beside it.")
@@ -53,7 +53,7 @@ def load_text(sheet: Sheet, columns: Columns, view: View) -> Dataset:
         raise InputError(f"hf:{columns.encoder} reads at most {most} tokens. Lower --max-tokens.")
 
     def encode(file: Path) -> Tensor:
-        other = read_sheet(file)
+        other = read_csv_file(file)
         name = other.cells.columns[0] if other.cells.shape[1] == 1 else other.name_of(column, "--text")
         return _tokens(tokenizer, _texts(other, name), columns.max_tokens)
 
@@ -62,15 +62,15 @@ def load_text(sheet: Sheet, columns: Columns, view: View) -> Dataset:
         log.info("%d texts reach --max-tokens (%d), and are read only that far.", full, columns.max_tokens)
     firsts = np.sort(np.unique(tokens.flatten(1).numpy(), axis=0, return_index=True)[1])
     if again := len(tokens) - len(firsts):
-        log.info("%d texts of %s repeat earlier ones as far as they are read, and are dropped.", again, sheet.path.name)
+        log.info("%d texts of %s repeat earlier ones as far as they are read, and are dropped.", again, file.path.name)
     everything = Split(np.arange(len(labels)), labels, lambda rows: tokens[rows])[firsts]
-    name = sheet_name(sheet.path)
+    name = csv_name(file.path)
     dataset = Dataset(name, everything.shuffled(), declared_classes=class_names, kind="text", encode=encode)
     return dataset.with_test_held_out(view)
 
 
-def _texts(sheet: Sheet, column: str) -> pd.Series:
-    return sheet.filled(column).str.split().str.join(" ")
+def _texts(file: CsvFile, column: str) -> pd.Series:
+    return file.filled(column).str.split().str.join(" ")
 
 
 def _tokens(tokenizer: Any, texts: pd.Series, length: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rsbench.core.errors import InputError
-from rsbench.data.csv_reader import is_sheet
+from rsbench.data.csv_reader import is_csv
 from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.data.folders import loose_images
 from rsbench.data.load import data_name, load_dataset
@@ -36,7 +36,7 @@ def without_labels(images: Tensor) -> Split:
 def load_ood(source: str, root: Path, like: Dataset, cache: Path | None = None, for_training: bool = False) -> OODSet:
     """A name, a file or a folder, with or without labels. Of splits, the test split is taken unless it is to train."""
     path, shape = Path(source), like.shape
-    if is_sheet(path) != bool(like.encode):
+    if is_csv(path) != bool(like.encode):
         wanted = "a .csv file with the same columns" if like.encode else "images"
         raise InputError(f"{path.name} is not of the same kind as {like.name}. Give {wanted}.")
     if like.encode:

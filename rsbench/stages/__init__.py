@@ -16,24 +16,25 @@ class Registered(NamedTuple):
 
 
 STAGES = {
-    "budget": Registered("budget:BudgetStage", "Choose the focal sets of the random-set models.", "Training"),
-    "train": Registered("train:TrainStage", "Train the competitors, and report their clean accuracy.", "Training"),
+    "budget": Registered("budget:BudgetStage", "Choose the sets of classes that random-set models use.", "Training"),
+    "train": Registered("train:TrainStage", "Train the built-in models, and report their clean accuracy.", "Training"),
     "attack": Registered(
         "attack:AttackStage",
-        "Measure accuracy under white- and black-box attacks, over a grid of ε.",
+        "Measure accuracy under attack, over a grid of ε.",
         "Sweep Threat Search ExternalModel",
         in_run=True,
     ),
     "uncertainty": Registered(
         "uncertainty:UncertaintyStage",
-        "Measure OoD detection, calibration and rejection, clean and under attack.",
+        "Measure how well uncertainty warns, clean and under attack.\n\n"
+        "It measures out-of-distribution (OoD) detection, calibration, and the rejection of wrong answers.",
         "Uncertainty Threat ExternalModel",
         in_run=True,
     ),
     "audit": Registered(
         "audit:AuditStage",
-        "Check for gradient masking, and correct the accuracy that PGD reports.\n\n"
-        "Each model gets a verdict (masked, weak-attack, no-evidence or inconclusive) and its cause.",
+        "Check for gradient masking, and correct PGD's figure.\n\n"
+        "Masked gradients make attacks fail on a model that is not robust. Each model gets a verdict and its cause.",
         "Audit Threat Search ExternalModel",
         in_run=True,
     ),

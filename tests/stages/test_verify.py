@@ -116,7 +116,7 @@ def test_the_attacks_on_uncertainty_verify_without_their_data_and_a_changed_tabl
 
 @pytest.mark.parametrize("limit", [12, 40])
 def test_wrong_answers_that_a_later_stage_finds_enter_the_worst_case_and_verify(project, cli, limit):
-    cli(*project, "--attack", "noise", "--eps", "0,0.2", "--limit", 20, "--save-adversarial")
+    cli(*project[:9], "--attack", "noise", "--eps", "0,0.2", "--limit", 20, "--save-adversarial")
     before = pd.read_csv("out/samples.csv").query("attack == 'worst-case'")["broken_at"].count()
     cli("uncertainty", "--out", "out", "--limit", limit, "--effort", "quick", "--score", "entropy")
     worst = pd.read_csv("out/samples.csv").query("attack == 'worst-case'")

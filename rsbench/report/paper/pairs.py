@@ -25,10 +25,10 @@ def paired_tests(samples: pd.DataFrame, grid: list[float], collapsed: set[str], 
     }
     rows = []
     for eps in grid:
-        standing = {model: values > eps for model, values in broken_at.items()}
-        for pair in combinations(sorted(standing.keys() - collapsed), 2):
-            model, other = sorted(pair, key=lambda name: -standing[name].mean())
-            ours, theirs = standing[model], standing[other]
+        unbroken = {model: values > eps for model, values in broken_at.items()}
+        for pair in combinations(sorted(unbroken.keys() - collapsed), 2):
+            model, other = sorted(pair, key=lambda name: -unbroken[name].mean())
+            ours, theirs = unbroken[model], unbroken[other]
             over_seeds = _over_seeds(ours, theirs) if retrained.issuperset(pair) else np.nan
             spared = sorted(attacks[other] - attacks[model]) if eps else []
             note = f"only the other faced {', '.join(spared)}" if spared else ""
@@ -53,7 +53,7 @@ def _over_seeds(ours: np.ndarray, theirs: np.ndarray) -> float:
     """Welch's test, since two models' seeds have nothing in common."""
     from scipy import stats
 
-    counts = [standing.sum(1) for standing in (ours, theirs)]
+    counts = [unbroken.sum(1) for unbroken in (ours, theirs)]
     if not any(np.ptp(each) for each in counts):
         return float(counts[0][0] == counts[1][0])
     summaries = [value for each in counts for value in (each.mean(), each.std(ddof=1), len(each))]
