@@ -14,9 +14,11 @@ QUICK |= {"backbone": "mlp", "learning_rate": 0.003, "options": {"ensemble": {"m
 
 
 @pytest.fixture(autouse=True)
-def _own_folder_and_seed(tmp_path, monkeypatch):
+def _own_folder_and_seed(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.fsync", lambda _: None)  # no test survives a power cut anyway
+    # On networks this small, oneDNN takes longer to prepare a convolution than to compute it.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", bool(request.node.get_closest_marker("slow")))
     torch.manual_seed(0)
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
@@ -19,6 +20,7 @@ for command in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_each_takes_one_new_file_and_one_entry_in_a_registry(project):
     shutil.copytree(ROOT / "rsbench", "copy/rsbench")
     files = re.findall(r"Save this as `(.+?)`:\n\n```python\n(.+?)```", PAGE, re.DOTALL)

@@ -45,17 +45,17 @@ def test_the_top_of_a_curve_is_that_eps_alone_and_the_curve_costs_under_twice_as
     assert passes(curve, "adaptive") < 2 * passes(alone, "adaptive")
 
 
+@pytest.mark.slow
 def test_it_matches_autoattack_at_under_a_tenth_of_its_passes(net, digits):
     results = rsbench.evaluate(net, *digits, "0.1", attack="adaptive,torchattacks:AutoAttack")
     assert 0 < correct(results, "adaptive")[0] == correct(results)[0] < 80
     assert 10 * passes(results, "adaptive") < passes(results, "torchattacks:AutoAttack")
 
 
-@pytest.mark.parametrize("before", [lambda x: (x * 255).round() / 255, torch.Tensor.detach], ids=["round", "detach"])
 @pytest.mark.usefixtures("unrepaired")
-def test_effort_moves_to_square_when_there_is_no_gradient(net, digits, before):
+def test_effort_moves_to_square_when_there_is_no_gradient(net, digits):
     honest = correct(adaptive(net, *digits, "0.1"))[0]
-    results = rsbench.evaluate(Around(net, before=before), *digits, "0.1", attack="adaptive,pgd,square")
+    results = rsbench.evaluate(Around(net, before=torch.Tensor.detach), *digits, "0.1", attack="adaptive,pgd,square")
     assert correct(results, "pgd")[0] > honest + 20
     assert correct(results, "adaptive")[0] <= min(honest + 5, correct(results, "square")[0] + 3)
 

@@ -22,6 +22,7 @@ SHORT = [
 
 
 @pytest.mark.parametrize("model", COMPETITORS)
+@pytest.mark.slow
 def test_library_attacks_break_every_competitor_with_witnesses_that_hold(trained_run, tmp_path, model):
     out = shutil.copytree(trained_run, tmp_path / "run")
     attacks = [*SHORT, "torchattacks:AutoAttack"]
@@ -70,6 +71,7 @@ def test_the_model_and_the_global_generators_are_left_alone_and_results_repeat(n
     assert all(weights.grad is None for weights in net.parameters())
 
 
+@pytest.mark.slow
 def test_importing_art_touches_neither_home_nor_logging(tmp_path):
     script = (
         "import logging; handler = logging.StreamHandler(); logging.getLogger().addHandler(handler)\n"

@@ -87,6 +87,7 @@ def test_the_command_writes_sets_that_load_and_a_picture(trained_run, tmp_path, 
     assert "Unknown class in --add-set 'cat'" in cli("budget", "--out", out, "--add-set", "cat,1", status=2)
 
 
+@pytest.mark.slow
 def test_a_timm_extractor_needs_no_trained_cnn(tmp_path, monkeypatch):
     import timm
 

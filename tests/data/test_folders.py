@@ -169,6 +169,7 @@ def test_volumes_and_multi_label_targets_are_refused_by_name():
             load_dataset(source, for_training=False).test.images()
 
 
+@pytest.mark.slow
 def test_hub_models_each_get_their_own_libraries_pixels(cli):
     timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
     config = transformers.ResNetConfig(

@@ -121,6 +121,6 @@ def test_wrong_answers_that_a_later_stage_finds_enter_the_worst_case_and_verify(
     cli("uncertainty", "--out", "out", "--limit", limit, "--effort", "quick", "--score", "entropy")
     worst = pd.read_csv("out/samples.csv").query("attack == 'worst-case'")
     assert len(worst) == 20 and (worst["broken_by"] == "uncertainty").sum() == worst["broken_at"].count() - before > 5
-    assert "attacks on uncertainty" in cli("attack", "--out", "out")
+    assert "worst case includes breaks" in cli("attack", "--out", "out")
     assert pd.read_csv("out/samples.csv").query("attack == 'worst-case'").equals(worst)
     cli("verify", "--out", "out")
