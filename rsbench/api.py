@@ -59,13 +59,23 @@ def run(*, out: Place = None, config: Place = None, forget: bool = False, **sett
     return perform(RUN, open_request(RUN, out, config, forget, **settings))
 
 
-def evaluate(model: nn.Module, x: Array, y: Array, eps: Any = None, **settings: Any) -> Results:
+def evaluate(
+    model: nn.Module,
+    x: Array,
+    y: Array,
+    eps: Any = None,
+    *,
+    name: str | None = None,
+    surrogate: nn.Module | None = None,
+    out: str | Path | None = None,
+    **settings: Any,
+) -> Results:
     """Attack ``model`` on images ``x`` [n, C, H, W] (floats in [0, 1], or uint8) with true labels ``y`` [n].
 
     The model runs where its weights are, and is left as it was found. ``name`` is its row, and ``surrogate`` a module
     for ``transfer``. With ``out`` the files of ``rsbench attack`` are written there, and a second call resumes.
     """
-    return run_in_memory("attack", model, x, y, eps, **settings)
+    return run_in_memory("attack", model, x, y, eps, name=name, surrogate=surrogate, out=out, **settings)
 
 
 def _on_tensors_or_settings(name: str, model: Any, x: Any, y: Any, eps: Any, settings: dict[str, Any]) -> Any:

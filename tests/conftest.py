@@ -63,7 +63,7 @@ def trained_run(tmp_path_factory):
 def cli():
     def invoke(*arguments, status=0):
         result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
-        assert result.exit_code == status, result.output
+        assert result.exit_code in np.atleast_1d(status), result.output
         return result.output
 
     return invoke

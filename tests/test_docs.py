@@ -1,61 +1,109 @@
-"""The examples of the README and of docs/audit-your-model.md, as they stand there."""
+"""Every Python and shell example of the docs, as it stands there. Only a run's size is changed, through the settings
+that a run folder remembers, and the digits stand in for the data sets that would be downloaded.
+"""
 
 import json
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from conftest import QUICK
 from PIL import Image
+from sklearn.datasets import load_wine
+from torch import nn
 
+import rsbench
+from rsbench.cli.main import main
 from rsbench.data.named import load_digits
 
-pytestmark = pytest.mark.slow
-README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-GUIDE = (Path(__file__).parents[1] / "docs" / "audit-your-model.md").read_text(encoding="utf-8")
+pytestmark = [pytest.mark.slow, pytest.mark.draws]
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+BLOCK = re.compile(r"(?:`([\w.]+)`[^`\n]*:\n\n)?```(python|sh|toml)\n(.+?)```", re.DOTALL)
+SMALL = {"effort": "quick", "queries": 10, "steps": 3, "uncertainty_eps": "0"}
+TRAINED = QUICK | {"limit": 12}
 
 
 def remember(run, **settings):
-    """So that the examples spend less effort than a reader would."""
     Path("runs", run).mkdir(parents=True)
-    settings |= {"effort": "quick", "queries": 10}
-    Path("runs", run, "settings.json").write_text(json.dumps({"format": 1, "settings": settings}))
+    Path("runs", run, "settings.json").write_text(json.dumps({"format": 1, "settings": SMALL | settings}))
 
 
-@pytest.mark.usefixtures("project")
-def test_the_examples_of_the_readme_run(cli, net, digits, monkeypatch, capsys):
-    data = load_digits()
+@pytest.fixture
+def follow(cli, project, net, digits, monkeypatch):
+    """Gives what the page's commands printed."""
+    data, (x, y) = load_digits(), digits
     splits = {"cifar10": (data.test[:12], data.train), "svhn": (data.test[200:212], data.train)}
     monkeypatch.setattr(
         "rsbench.data.named._torchvision_split", lambda name, _, train: (splits[name][train], data.class_names)
     )
-    remember("cifar10", **QUICK, uncertainty_eps="0")
-    remember("test", score="entropy")
-    Path("data.npz").rename("test.npz")
+    Path("test.npz").write_bytes(Path("data.npz").read_bytes())
     Path("net.py").write_text(Path("net.py").read_text() + "build = mine\n")
+    for name in ("photos/far.jpg", "other/far.jpg", "photo.jpg", "sketch.png"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Image.effect_mandelbrot((30, 20), (-2, -1, 1, 1), 50).save(name)
+    names = {"rsbench": rsbench, "model": net, "x": x, "y": y, "x_val": x[50:], "y_val": y[50:], "images": 1 - x[:20]}
+    names["backbone"] = nn.Sequential(nn.Flatten(), nn.Linear(64, 512))
 
-    commands = re.findall(r"^rsbench (.+)", README, re.MULTILINE)
-    assert len(commands) == 4
-    for command in commands:
-        cli(*shlex.split(command, comments=True))
+    def command(words):
+        if words[:2] == ["pip", "install"]:
+            extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+            assert words[2].strip(".[]") in extras
+        elif words[0] == "make":
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        elif words[0] == "python":
+            assert all(word in (ROOT / words[1]).read_text() for word in words if word.startswith("--"))
+        elif {"slurm", "--text"} & set(words):  # a cluster, and a pretrained encoder
+            assert main.commands[words[1]].make_context(words[1], words[2:]).params
+        elif words != ["source", ".venv/bin/activate"]:
+            assert words[0] == "rsbench"
+            return cli(*words[1:], status=(0, 3) if "--strict" in words else 0)
+        return ""
+
+    def follow(page):
+        printed = ""
+        for file, language, text in BLOCK.findall(PAGES[page]):
+            if file.endswith((".py", ".toml")):
+                Path(file).write_text(text)
+            if language == "toml":
+                assert tomllib.loads(text)
+            elif language == "sh":
+                printed += "".join(command(shlex.split(line, comments=True)) for line in text.splitlines())
+            elif "pyautoattack" in text:  # which is not among the packages that the tests install
+                compile(text, page, "exec")
+            else:
+                exec(text, names)
+        return printed
+
+    return follow
+
+
+def test_the_readme(follow, capsys):
+    remember("cifar10", **TRAINED)
+    remember("test", score="entropy")
+    follow("README.md")
     assert pd.read_csv("runs/cifar10/verdicts.csv")["model"].nunique() == 7
     assert all(Path("runs/test", name).exists() for name in ("accuracy.csv", "verdicts.csv", "ood.csv"))
-    (program,) = re.findall(r"```python\n(.+?)```", README, re.DOTALL)
-    exec(program, {"model": net, "x": digits[0], "y": digits[1]})
-    assert capsys.readouterr().out == re.search(r"```text\n(.+?)```", README, re.DOTALL)[1]
+    assert capsys.readouterr().out == re.search(r"```text\n(.+?)```", PAGES["README.md"], re.DOTALL)[1]
 
 
-def test_the_guide_works_from_top_to_bottom(cli, net, digits):
+def test_the_demo_that_the_readme_starts(cli):
+    flags = "--epochs 2 --limit 8 --effort quick --queries 5 --steps 2 --train-limit 300 --uncertainty-eps 0"
+    (line,) = re.findall(r"rsbench (run .+)", (ROOT / "Makefile").read_text())
+    assert "worst-case" in cli(*line.replace("examples", str(ROOT / "examples")).split(), *flags.split())
+
+
+def test_the_guide(follow, net, digits):
     labels = net(digits[0]).argmax(1)
     labels[:4] = (labels[:4] + 1) % 10  # the guide's 96%
     for place, (image, label) in enumerate(zip(digits[0], labels, strict=True)):
         Path(f"val/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray((image[0] * 255).round().byte().numpy()).save(f"val/{label}/{place}.png")
-    Path("other").mkdir()
-    Image.effect_mandelbrot((30, 20), (-2, -1, 1, 1), 50).save("other/far.jpg")
     with torch.no_grad():  # as if it had been trained on standardised images
         net[0].bias += 0.1307 * net[0].weight.sum((1, 2, 3))
         net[0].weight *= 0.3081
@@ -66,12 +114,39 @@ def test_the_guide_works_from_top_to_bottom(cli, net, digits):
         torch.save({"model": shaken, "ema": state | {"4.bias": state["4.bias"] + seed}}, f"seed{seed}.pt")
 
     remember("mine")
-    for name, content in re.findall(r"Save this as `(.+?)`:\n\n```\w+\n(.+?)```", GUIDE, re.DOTALL):
-        Path(name).write_text(content)
-    commands = "".join(re.findall(r"```sh\n(.+?)```", GUIDE, re.DOTALL)).splitlines()
-    printed = "".join(cli(*shlex.split(command)[1:]) for command in commands)
-
-    assert len(commands) == 6 and "looks wrong" not in printed
+    assert "looks wrong" not in follow("audit-your-model.md")
     assert all(Path("runs/mine", name).exists() for name in ("accuracy.csv", "verdicts.csv", "ood.csv"))
     table = pd.read_csv("runs/table/comparison.csv")
     assert set(table["model"]) == {"last epoch", "averaged"} and set(table["spread"]) == {"checkpoints"}
+
+
+OTHERS = {  # the runs that a page takes to be there, and something that following it prints or writes
+    "attacks.md": ([], "two_steps"),
+    "audit.md": (["mnist"], "no-evidence"),
+    "own-competitor.md": ([], "runs/smoothing/report.html"),
+    "python.md": (["cifar10"], "runs/a/clean.csv"),
+    "report.md": (["a", "b"], "paper/report.html"),
+    "run-folder.md": (["mine"], "Verified"),
+    "tables-and-text.md": ([], "runs/wine/report.html"),
+    "uncertainty.md": (["cifar10"], "sketch.png"),
+}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"README.md", "audit-your-model.md"}))
+def test_a_page(page, follow):
+    if not BLOCK.search(PAGES[page]):
+        pytest.skip("no examples")
+    earlier, result = OTHERS.get(page, ([], ""))
+    for run in ("digits", "cifar10", "mnist", "mine", "a", "b", "smoothing", "wine"):
+        few = {"model": ["cnn", "rsnn"]} if run in earlier or page == "attacks.md" else {}
+        remember(run, **TRAINED, **few)
+    for run in ("test", "data"):
+        remember(run)
+    for run in earlier:
+        rsbench.attack(out=f"runs/{run}", data="cifar10" if run == "cifar10" else "digits", eps="0,0.1", attack="pgd")
+    wine = load_wine(as_frame=True).frame.rename(columns={"target": "class"})
+    wine.assign(id=np.arange(len(wine))).to_csv("wine.csv", index=False)
+    for name in ("study.toml", "news.csv", "tweets.csv"):
+        Path(name).touch()
+    printed = follow(page)
+    assert result in printed or Path(result).exists()

@@ -1,40 +1,69 @@
-"""rsbench as others install it, outside the checkout."""
+"""rsbench as others install it: into a clean environment with all its dependencies, outside the checkout."""
 
+import os
 import shutil
-import site
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
+SMALL = "--backbone mlp --epochs 5 --limit 8 --eps 0,0.1 --effort quick --queries 5 --steps 2 --save-adversarial"
 
 
 def call(*command):
-    return subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+    """uv is told of the certificates and the local wheels that pip is told of."""
+    told = {"SSL_CERT_FILE": os.getenv("PIP_CERT"), "UV_FIND_LINKS": os.getenv("PIP_FIND_LINKS")}
+    environment = os.environ | {name: value for name, value in told.items() if value}
+    environment.pop("PYTHONPATH", None)
+    return subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_every_stage(origin, tmp_path):
-    """The new environment borrows this one's dependencies, which take minutes to install, but not its rsbench."""
+def uv(*arguments):
+    return call(sys.executable, "-m", "uv", "--quiet", *arguments)
+
+
+def install(*arguments):
+    uv("pip", "install", "--python", "new/bin/python", *arguments)
+
+
+@pytest.fixture(autouse=True)
+def _source_and_environment():
     shutil.copytree(ROOT / "rsbench", "source/rsbench", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "source")
-    if origin == "wheel":
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./source")
-        (package,) = Path("dist").glob("*.whl")
-    else:
-        git, package = ["git", "-C", "source", "-c", "user.name=test", "-c", "user.email=test@example.org"], None
-        for step in (["init"], ["add", "."], ["commit", "--message", "Copy"]):
-            call(*git, *step)
-    call(sys.executable, "-m", "venv", "--without-pip", "new")
-    package = package or f"git+{(tmp_path / 'source').as_uri()}"
-    call(sys.executable, "-m", "pip", "--python", "new/bin/python", "install", "--no-deps", package)
+    uv("venv", "--python", sys.executable, "new")
+    yield
+    shutil.rmtree("new")  # gigabytes
+
+
+def check_the_main_job(*flags):
     shutil.rmtree("source")
-    Path(next(Path("new").glob("lib/*/site-packages")), "borrowed.pth").write_text(site.getsitepackages()[0])
-    assert call("new/bin/python", "-c", "import rsbench; print(rsbench.__file__)").startswith(str(tmp_path))
-    flags = "--model rsnn --backbone mlp --method confusion --limit 8 --eps 0,0.1 --effort quick --queries 5"
-    assert "worst-case" in call("new/bin/rsbench", "run", *flags.split(), "--uncertainty-eps", 0)
-    assert "Verdicts" in Path("runs/digits/report.html").read_text(encoding="utf-8")
+    assert call("new/bin/python", "-c", "import rsbench; print(rsbench.__file__)").startswith(str(Path.cwd() / "new"))
+    assert "worst-case" in call("new/bin/rsbench", "run", *SMALL.split(), *flags, "--out", "out")
+    assert "Verdicts" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_a_wheel_runs_a_study_on_the_lowest_versions_that_are_allowed():
+    uv("build", "--wheel", "--out-dir", "dist", "source")
+    extras = [f"--extra={name}" for name in ("timm", "slurm", "hf")]
+    uv("pip", "compile", "source/pyproject.toml", *extras, "--resolution", "lowest-direct", "--output-file", "low.txt")
+    install("--requirement", "low.txt", *Path("dist").glob("*.whl"))
+    assert "numpy==1.26.0" in Path("low.txt").read_text()
+    attacks = "fgsm,pgd,adaptive,art:FGSM"
+    check_the_main_job("--model", "cnn,rsnn", "--method", "umap", "--sets", "3,5", "--attack", attacks)
+    cells = [*Path("out/cells").iterdir()]
+    assert len(cells) == 2 and "Verified" in call("new/bin/rsbench", "verify", "--out", cells[0])
+
+
+def test_a_git_url_installs_and_runs_every_stage():
+    git = ["git", "-C", "source", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for step in (["init"], ["add", "."], ["commit", "--message", "Copy"]):
+        call(*git, *step)
+    install(f"git+{Path('source').absolute().as_uri()}", f"torch=={version('torch').partition('+')[0]}")
+    check_the_main_job("--model", "rsnn", "--method", "confusion")
+    assert len(pd.read_csv("out/verdicts.csv")) == 1 and "Verified" in call("new/bin/rsbench", "verify", "--out", "out")

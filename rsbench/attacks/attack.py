@@ -29,6 +29,8 @@ class Attack:
     reads: tuple[str, ...] = ()
     """The fields of `AttackConfig` that decide its result."""
     only_norm: type[Threat] | None = None
+    channels: int = 0
+    """That the images must have, if it matters."""
     any_goal: bool = False
     """Whether it follows ``context.goal``, so that ``NAME@GOAL`` can give it another."""
     goal: Goal = MISCLASSIFICATION

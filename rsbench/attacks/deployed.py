@@ -31,8 +31,19 @@ class DeployedModel:
 
     def log_probs(self, x: Tensor) -> Tensor:
         """[B, N] float64."""
+        return self._answers(x)[1]
+
+    def clean_log_probs(self, x: Tensor) -> Tensor:
+        raw, log_probs = self._answers(x)
+        self.check_clean(x, raw)
+        return log_probs
+
+    def check_clean(self, x: Tensor, raw: Tensor) -> None:
+        self.model.check_clean(x[: len(x) if self.batcher.size > 3 else self.batcher.size], raw)
+
+    def _answers(self, x: Tensor) -> tuple[Tensor, ...]:
         self.count(len(x))
-        return self.batcher.map(lambda part: (self.model.log_probs(self.outputs(part)),), x)[0]
+        return self.batcher.map(lambda part: (raw := self.outputs(part), self.model.log_probs(raw)), x)
 
     @cached_property
     def proposer(self) -> Classifier:

@@ -19,7 +19,11 @@ _AGREEMENT = 1e-3  # relative; rounding stays far below this, and a wrong fold f
 
 def fused(model: Classifier, probe: Tensor) -> Classifier:
     """A frozen copy with batch norm folded and channels-last weights, as far as it agrees on ``probe``."""
-    if model.random or not any(isinstance(module, nn.Conv2d) for module in model.modules()):
+    if (
+        model.random
+        or getattr(model, "reset", None)
+        or not any(isinstance(module, nn.Conv2d) for module in model.modules())
+    ):
         return model
     expected = _response(model, probe)
     for fold, channels_last in ((True, True), (True, False), (False, True)):

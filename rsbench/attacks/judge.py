@@ -44,7 +44,7 @@ class Judge:
     def submit(self, rows: Tensor, points: Tensor, levels: Tensor, columns: Sequence[int] = (0,)) -> Tensor:
         """[B, len(columns)] bool: where a point beats all that was known within its ε."""
         points, won = points.detach().to(self.x), rows.new_zeros(len(rows), len(columns), dtype=torch.bool)
-        inside = self.grid.contains(points, self.x[rows], levels)
+        points, inside = self.grid.rounded_inward(points, self.x[rows], levels)
         self.counter.flag("outside_threat", rows, ~inside & ~points.isnan().flatten(1).any(1))
         checked = (inside & (self.chances(rows, levels, columns[0]) > 0)).nonzero()[:, 0]
         if len(checked):

@@ -11,7 +11,7 @@ from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.losses import Loss, Outputs, input_gradient
 from rsbench.attacks.repair.repaired import Repair
-from rsbench.attacks.repair.taps import with_features
+from rsbench.attacks.repair.taps import Tap, with_features
 from rsbench.core.classifier import Classifier, attack_draws
 from rsbench.core.compute import Batcher
 
@@ -35,7 +35,8 @@ class ModelOracle:
     counter: QueryCounter
     generator: torch.Generator
     margin: Loss = MISCLASSIFICATION.margin
-    reads_features: bool = False
+    features_of: Tap | None = None
+    """The dense layer whose input the losses need."""
     eot_draws: int = EOT_DRAWS
     jitter: float = 0.0
     """If above 0, a gradient is the mean of those at a few points nearby, up to this far in each pixel."""
@@ -75,7 +76,7 @@ class ModelOracle:
     def _query(self, x: Tensor, rows: Tensor, loss: Loss | None, draws: Sequence[int]) -> Response:
         with torch.set_grad_enabled(loss is not None):
             x = x.detach().requires_grad_(loss is not None)
-            raw, features = with_features(lambda x: self.model(x, draws), x, self.reads_features)
+            raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
             outputs = Outputs(self.model, raw, self.labels[rows], rows, features)
             values = (loss or self.margin)(outputs)
             gradient = input_gradient(values, x) if loss else x.new_empty(0)

@@ -69,7 +69,9 @@ def find_attack(name: str, norm: type[Threat]) -> Attack:
     if is_from_library(name):
         call = parse_call(name)
         library = LIBRARIES[call.library]
-        return Attack(str(call), library.adapt(call, norm), version=f"1+{metadata.version(library.DISTRIBUTION)}")
+        run, channels = library.adapt(call, norm), 3 * (call.name in torchattacks.NEED_COLOUR)
+        version = f"{1 + (call.name == 'SPSA')}+{metadata.version(library.DISTRIBUTION)}"
+        return Attack(str(call), run, channels=channels, version=version)
     plain, _, goal = name.partition("@")
     if plain not in ATTACKS:
         raise unknown("attack", name, ATTACKS, "torchattacks:NAME, art:NAME or FILE.py:function")

@@ -89,6 +89,8 @@ def _stage_command(name: str, summary: str) -> click.Command:
             click.echo("\n\n".join(str(part) for part in (result, result.audit, result.uncertainty, where) if part))
         else:
             click.echo(stage_type(name).describe(result, request.folder))
+        if name != "audit" and any(" is left out. " in note for note in getattr(result, "notes", ())):
+            sys.exit(1)
         if strict and not result.ok:
             sys.exit(3)
 

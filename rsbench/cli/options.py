@@ -46,7 +46,7 @@ class CommandWithSettings(click.Command):
 
 
 def _flag(name: str, field: Any) -> click.Option:
-    if field.annotation is bool:
+    if not field.title:
         return click.Option([f"{name}/--no-{name[2:]}"], default=None, help=field.description)
     repeats = field.title.endswith("...")
     text = field.description + " Repeatable." * repeats

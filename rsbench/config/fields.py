@@ -12,6 +12,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from rsbench.core.choices import MAX_SIDE
 from rsbench.core.errors import InputError
 
+_MAX_ITEMS = 10_000
+
 
 class Section(BaseModel):
     """Settings that belong together. Users see them all in one flat list."""
@@ -28,14 +30,17 @@ def setting(default: Any, metavar: str, text: str, **limits: Any) -> Any:
 def _items(value: Any) -> Any:
     """One value, a list, text with commas, or a list of such texts, as one flat list."""
     values = value if isinstance(value, list | tuple | range) else [value]
+    if len(values) > _MAX_ITEMS:
+        raise ValueError(f"it has {len(values)} values, and the limit is {_MAX_ITEMS}")
     parts = (part for item in values for part in (_split(item) if isinstance(item, str) else [item]))
     return [part.strip() if isinstance(part, str) else part for part in parts]
 
 
 def _split(text: str) -> list[str]:
     """At commas, but for those in a path and those between a library attack's options."""
-    is_path = os.path.exists(text) or os.path.isfile(text.rpartition(":")[0])  # noqa: PTH110, PTH113
-    return [text] if is_path else re.split(r",(?![^()]*\))", text)
+    file, _, name = text.rpartition(":")
+    is_path = os.path.exists(text) or (os.path.isfile(file) and "," not in name)  # noqa: PTH110, PTH113
+    return [text] if is_path else re.split(r",(?![^()]*\))", text) if ")" in text else text.split(",")
 
 
 def distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -17,7 +17,9 @@ _Output = Literal[
     "pre-evidence:softplus", "pre-evidence:relu", "pre-evidence:exp", "pre-evidence:elu",
 ]  # fmt: skip
 _Percent = Annotated[float, Field(gt=0, le=100), AfterValidator(lambda value: value / 100 if value > 1 else value)]
-_Seeds = Annotated[tuple[NonNegativeInt, ...], Listed, AfterValidator(fields.distinct), Field(min_length=1)]
+_Seeds = Annotated[
+    tuple[NonNegativeInt, ...], Listed, AfterValidator(fields.distinct), Field(min_length=1, max_length=1000)
+]
 _Method = Literal["umap", "tsne", "confusion", "umap+confusion", "tsne+confusion"]
 _Weights = Annotated[tuple[NonNegativeFloat, ...], Listed, Field(min_length=3, max_length=3)]
 _Means = Annotated[tuple[float, ...], Listed]
@@ -51,7 +53,9 @@ class Data(Section):
     ignore: Texts = setting((), "COLUMN...", "For a table: a column that is not a feature.")
     decimal: Literal[".", ","] | None = setting(None, ".|,", "For a table: its decimal mark, if that is unclear.")
     max_tokens: int = setting(128, "N", "How many tokens of each text are read. Default: 128.", ge=4, le=2**15)
-    test_share: float | None = setting(None, "SHARE", "Held out for testing, if need be. Default: 0.2.", gt=0, lt=1)
+    test_share: float | None = setting(
+        None, "SHARE", "The test share of data that has no test split. Default: 0.2.", gt=0, lt=1
+    )
     split: int = setting(0, "K", "The seed that chooses that test split. Default: 0.", ge=0, lt=2**32)
     splits: int | None = setting(None, "N", "Repeat on N such splits, and report the mean and deviation.", gt=0)
 
@@ -78,7 +82,13 @@ class InputsAndOutputs(Section):
     )
     output_key: Text | None = setting(None, "KEY", "The name or position of the class scores among several outputs.")
     focal_sets: Text | None = setting(None, "FILE", "For belief and mass: a JSON file of each output's classes.")
-    threshold: float | None = setting(None, "P", "A single output above P is class 1. Default: 0.5.", gt=0, lt=1)
+    threshold: float | None = setting(
+        None,
+        "P",
+        "For a model with one output: the probability above which it means class 1. Default: 0.5.",
+        gt=0,
+        lt=1,
+    )
     loss: Text | None = setting(None, "FILE.py:function", "Your model's loss(outputs, labels), for pgd-own.")
     expect_clean: _Percent | None = setting(None, "A", "Stop unless the clean accuracy is this, as 0.93 or 93.")
 
@@ -117,7 +127,9 @@ class Models(Section):
 
 class Budgeting(Section):
     method: _Method = setting("umap+confusion", "NAME", "umap+confusion (default), tsne+confusion, or one of those.")
-    sets: int | None = setting(None, "K", "Focal sets of two or more classes. Default: twice the classes.", ge=0)
+    sets: int | None = setting(
+        None, "K", "How many focal sets (sets of two or more classes) RS-NN predicts. Default: twice the classes.", ge=0
+    )
     extractor: str = setting("cnn", "cnn|timm:NAME", "The network whose features are used to choose the focal sets.")
     add_set: fields.ClassLists = setting((), "cat,dog...", "A focal set to add to the K chosen ones.")
 
@@ -135,9 +147,11 @@ class Training(Section):
     train_limit: int | None = setting(None, "N", "Train on only the first N samples.", gt=0)
     train_batch_size: int = setting(_BATCH_SIZE, "N", "Default: 128; 32 for tables, 16 for text.", ge=2)
     optimiser: OptimiserName = setting("adam", "adam|sgd|muon", "Default: adam. sgd has a momentum of 0.9.")
-    bfloat16: bool = setting(False, "", "Train in mixed precision on a CPU too.")
+    bfloat16: bool | None = setting(None, "", "Train in mixed precision. Default: on CUDA only.")
     learning_rate: PositiveFloat = setting(_rate, "RATE", "Default: 0.001; muon 0.02, pretrained 1e-4, text 3e-5.")
-    cooldown: float = setting(0.25, "SHARE", "The rate falls to 0 in this last share. Default: 0.25.", ge=0, le=1)
+    cooldown: float = setting(
+        0.25, "SHARE", "The last share of training, in which the learning rate falls to 0. Default: 0.25.", ge=0, le=1
+    )
     weight_decay: NonNegativeFloat = setting(0.0, "RATE", "Default: 0.")
     augment: Augmentation | None = setting(None, "none|shift|shift+flip", "Default: shift for colour, else none.")
     label_noise: float = setting(0.0, "SHARE", "Make this share of the training labels wrong. Default: 0.", ge=0, lt=1)
@@ -157,11 +171,17 @@ class Threat(Section):
 class Search(Section):
     steps: int = setting(10, "N", "The steps of pgd, margin and transfer. Default: 10.", ge=1, le=100_000)
     queries: int = setting(500, "N", "The queries of square, at each ε. Default: 500.", ge=1, le=1_000_000)
-    surrogate: Text | None = setting(None, "MODEL", "The model that transfer attacks. Default: a separate cnn.")
+    surrogate: Text | None = setting(
+        None, "MODEL", "The model on which the transfer attack makes its examples. Default: a separate cnn."
+    )
 
 
 class Sweep(Section):
-    eps: Grid | None = setting(None, "GRID", "For pixels in [0, 1]: 8/255, a list, A:B:STEP or A:B. Default: 0:0.05.")
+    eps: Grid | None = setting(
+        None,
+        "GRID",
+        "For pixels in [0, 1]: 8/255, a list, A:B:STEP, or A:B for seven uneven steps. Default: 0:0.05; L2 0:0.5.",
+    )
     attack: Names | None = setting(
         None,
         "NAMES...",
@@ -185,9 +205,16 @@ class Uncertainty(Rejection):
     ood: Names | None = setting(None, "NAME|PATH...", "Out-of-distribution samples, as for --data; no labels needed.")
     coverage: float = setting(0.95, "SHARE", "How often a conformal set holds the class. Default: 0.95.", gt=0, lt=1)
     tau: float = setting(0.5, "U", "An evidential model rejects above this vacuity. Default: 0.5.", gt=0, lt=1)
-    joint_weights: _Weights = setting((1, 1, 1), "A,B,C", "Weights of an evidential model's joint score. Default: 1.")
+    joint_weights: _Weights = setting(
+        (1, 1, 1), "A,B,C", "Weights of an evidential model's joint score. Default: 1,1,1."
+    )
     uncertainty_eps: Grid | None = setting(None, "GRID", "The ε values; 0 attacks nothing. Default: the run's.")
-    uncertainty_limit: int | None = setting(None, "N", "Use N test and OoD samples. Default: 1,000.", gt=0)
+    uncertainty_limit: int | None = setting(
+        None,
+        "N",
+        "Use N test and OoD samples. Default: the run's limit, else 1,000 if they are attacked, else all.",
+        gt=0,
+    )
 
 
 class Execution(Section):

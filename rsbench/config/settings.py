@@ -67,7 +67,7 @@ def explain(error: ValidationError, known: Mapping[str, object], prefix: str = "
     if problem["type"] == "extra_forbidden":
         return unknown("setting", prefix + name, [prefix + key for key in known] or ["(this model has none)"])
     shown = prefix + name if prefix else f"--{name.replace('_', '-')}"
-    return InputError(f"{shown} cannot be {problem['input']!r}. {problem['msg']}.")
+    return InputError(f"{shown} cannot be {repr(problem['input'])[:200]}. {problem['msg']}.")
 
 
 def checked_settings(values: Mapping[str, Any]) -> Settings:

@@ -119,6 +119,9 @@ class Classifier(nn.Module):
         """Named tables [B, N] of how ill each class fits, from which conformal sets are made."""
         return {"probability": complement(self.log_probs(raw))}
 
+    def check_clean(self, x: Tensor, raw: Tensor) -> None:
+        """Refuses a model whose clean pass contradicts the way in which it is read."""
+
     @torch.no_grad()
     def predict(self, x: Tensor, draws: int = DEFAULT_DRAWS) -> Prediction:
         """The deployed model's answer: the network in full precision, the head and scores in float64."""

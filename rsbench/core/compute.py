@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -42,17 +42,31 @@ def as_float64(tensor: Tensor) -> Tensor:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast and no TF32, and cuDNN kernels that give the same result each time."""
-    backends = torch.backends
-    kinds = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]  # type: ignore[attr-defined]
-    before = [kind.fp32_precision for kind in kinds]
-    try:
-        for kind in kinds:
+    backends: Any = torch.backends
+    kinds = [
+        backends.cuda.matmul,
+        *(getattr(b, op) for b in (backends.cudnn, backends.mkldnn) for op in ("conv", "rnn")),
+    ]
+    before = [(kind, kind.fp32_precision) for kind in (*kinds, backends.mkldnn.matmul)]
+    with ExitStack() as restore:
+        for kind, precision in before:
+            restore.callback(setattr, kind, "fp32_precision", precision)
+        # torch has an older interface too. Its getters, which users' models call, raise unless the two agree.
+        with suppress(RuntimeError):
+            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        with suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        backends.cudnn.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
+        for kind, _ in before:
             kind.fp32_precision = "ieee"
-        with repeatable_kernels(), torch.autocast(device.type, enabled=False):
+        with repeatable_kernels(), torch.autocast(device.type, enabled=False), current_device(device):
             yield
-    finally:
-        for kind, precision in zip(kinds, before, strict=True):
-            kind.fp32_precision = precision
+
+
+def current_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Seeding, ART and a bare ``.cuda()`` all act on the current GPU, which need not be the model's."""
+    return torch.cuda.device(device) if device.type == "cuda" and device.index else nullcontext()
 
 
 @contextmanager
@@ -67,10 +81,9 @@ def repeatable_kernels() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA raises a class of its own; MPS and some CUDA libraries raise a RuntimeError that says so."""
-    return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and "out of memory" in str(error)
-    )
+    """CUDA raises a class of its own. MPS, the CPU's allocator, cuBLAS and cuDNN raise a RuntimeError that says so."""
+    says_so = any(words in str(error) for words in ("out of memory", "can't allocate memory", "_ALLOC_FAILED"))
+    return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and says_so)
 
 
 @dataclass

@@ -13,9 +13,11 @@ _FORMS = "Write a value (8/255 or 0.03), a list (0,0.01,0.03), A:B or A:B:STEP."
 
 def parse_grid(text: str) -> tuple[Fraction, ...]:
     """The distinct values that ``text`` names, ascending. Lists may hold ranges."""
-    points = {point for part in text.split(",") for point in _expand(part)}
-    if len(points) > MAX_POINTS:
-        raise InputError(f"The ε grid has {len(points)} points; the limit is {MAX_POINTS}.")
+    points: set[Fraction] = set()
+    for part in dict.fromkeys(text.split(",")):
+        points.update(_expand(part))
+        if len(points) > MAX_POINTS:
+            raise InputError(f"The ε grid has over {MAX_POINTS} points, which is the limit.")
     return tuple(sorted(points))
 
 

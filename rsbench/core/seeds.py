@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from rsbench.core.compute import current_device
+
 
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that depends on every part, such as (run seed, role, member)."""
@@ -23,7 +25,8 @@ def seed_globals(seed: int, device: torch.device) -> None:
     """Seed every global generator that a model on ``device`` may draw from. Use inside `forked_globals`."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+        with current_device(device):
+            torch.get_device_module(device).manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 

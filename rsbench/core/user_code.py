@@ -1,27 +1,18 @@
-"""Running users' Python code, and hashing it so that an edit makes stored results stale."""
+"""Running users' Python code."""
 
 import contextlib
-import hashlib
 import importlib
 import importlib.util
-import io
 import logging
-import pickle
 import sys
-import sysconfig
 import traceback
-import uuid
 from collections.abc import Callable, Iterator
-from modulefinder import ModuleFinder
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from torch import Tensor
-
 from rsbench.core.compute import is_out_of_memory
-from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.seeds import seeded
 
@@ -56,66 +47,6 @@ def loaded_sources(home: ModuleType) -> list[str]:
     """Of a module that was just loaded, and of the user's own modules that it imported."""
     files = {getattr(sys.modules.get(key), "__file__", None) for key in (home.__name__, *_users_modules)}
     return sorted(Path(file).read_bytes().hex() for file in files if file and Path(file).is_file())
-
-
-def source_digest(file: Any) -> str:
-    """Read from the code, to find also the user's modules that were loaded earlier or will be inside a function."""
-    finder = ModuleFinder([str(Path(file).absolute().parent), str(Path.cwd())], excludes=["rsbench"])
-    finder.run_script(file)
-    files = [getattr(found, "__file__", None) for found in finder.modules.values()]
-    return digest(sorted(Path(file).read_bytes().hex() for file in files if file))
-
-
-def code_digest(function: Callable[..., Any]) -> str:
-    """Of a callable in memory: its code, and every value and function of the user's that it refers to."""
-    try:
-        _CodePickler(stream := io.BytesIO()).dump(function)
-    except Exception as error:
-        log.warning("%r cannot be hashed (%s), so its stored results are not reused.", function, summary(error))
-        return uuid.uuid4().hex
-    return hashlib.sha256(stream.getvalue()).hexdigest()[:24]
-
-
-class _CodePickler(pickle.Pickler):
-    """Pickle stores functions by name, and tensors with their address. This stores what decides their behaviour."""
-
-    def reducer_override(self, value: Any) -> Any:
-        state: Any
-        if isinstance(value, Tensor):
-            state = digest(value)
-        elif isinstance(value, CodeType):
-            state = value.co_code, value.co_consts, value.co_names
-        elif isinstance(value, ModuleType):
-            file = _file_of(value.__name__)
-            is_users = file.endswith(".py") and not _is_installed(file)
-            state = source_digest(file) if is_users else (value.__name__, str(vars(value).get("__version__")))
-        elif isinstance(value, FunctionType):
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            names = _names(value.__code__) if not _is_installed(value.__code__.co_filename) else []
-            used = {name: value.__globals__[name] for name in names if name in value.__globals__}
-            state = value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
-        elif isinstance(value, type) and not _is_installed(_file_of(value.__module__)):
-            own = vars(value).items()
-            state = value.__bases__, {name: part for name, part in own if callable(part) or name[0] != "_"}
-        elif isinstance(value, property | staticmethod | classmethod):
-            state = getattr(value, "fget", None) or getattr(value, "__func__", None)
-        else:
-            return NotImplemented
-        return list, (), [state]
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = [part for part in code.co_consts if isinstance(part, CodeType)]
-    return [*code.co_names, *(name for part in inner for name in _names(part))]
-
-
-def _file_of(module: str) -> str:
-    file = vars(sys.modules.get(module, sys)).get("__file__") or ""
-    return sysconfig.get_path("stdlib") if module in sys.stdlib_module_names else file
-
-
-def _is_installed(file: str) -> bool:
-    return file.startswith(("<frozen", str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib"))))
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -19,7 +19,7 @@ from rsbench.core.errors import InputError
 from rsbench.data.dataset import MAX_SPLIT_BYTES
 from rsbench.data.pictures import Decoder
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 IN_MEMORY_BYTES = 2**26
 
 

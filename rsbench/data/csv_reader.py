@@ -1,5 +1,6 @@
 """CSV files as spreadsheets save them: their columns, numbers and class labels."""
 
+import csv
 import gzip
 import io
 import re
@@ -17,9 +18,12 @@ from rsbench.core.errors import InputError, summary, unknown
 from rsbench.data.dataset import MAX_CLASSES
 from rsbench.data.lists import composed
 
-MAX_CHARACTERS = 2**27
+MAX_CHARACTERS, MAX_FEATURES = 2**27, 10_000
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "?", "-")
-_HEADER = "The first row must name the columns, with no title above it"
+
+
+def _about_header(line: str) -> str:
+    return f"The first row must name the columns, with no title above it, and it is {line[:60]!r}"
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class CsvFile:
     def name_of(self, column: str, flag: str) -> str:
         if composed(column) not in self.cells:
             error = unknown(f"column in {flag}", column, self.cells.columns)
-            raise InputError(f"{self.path.name}: {error} {_HEADER}.")
+            raise InputError(f"{self.path.name}: {error} {_about_header(self.separator.join(self.cells))}.")
         return composed(column)
 
     def table(self, columns: list[str]) -> np.ndarray:
@@ -105,7 +109,8 @@ def is_csv(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
 
 
-def read_csv_file(path: Path, decimal: str | None = None) -> CsvFile:
+def read_csv_file(path: Path, decimal: str | None = None, n_other: int = 100) -> CsvFile:
+    """``n_other`` columns may come on top of the most features."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
             text = stream.read(MAX_CHARACTERS + 1)
@@ -113,8 +118,13 @@ def read_csv_file(path: Path, decimal: str | None = None) -> CsvFile:
         raise InputError(f"Cannot read {path} ({summary(error)}). Save it as CSV in UTF-8.") from error
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} holds more than {MAX_CHARACTERS:,} characters, the limit for a CSV file.")
-    body = text.lstrip("\n")
-    separator = max(",;\t|", key=re.sub(r'"[^"]*"', "", body.partition("\n")[0]).count)
+    declared = re.match(r'"?sep=(.)"?\n', text)  # as written for Excel
+    body = text[declared.end() if declared else 0 :].lstrip("\n")
+    header = body.partition("\n")[0]
+    separator = declared[1] if declared else max(",;\t|", key=re.sub(r'"[^"]*"', "", header).count)
+    csv.field_size_limit(MAX_CHARACTERS)
+    if (width := sum(map(bool, next(csv.reader([header], delimiter=separator))))) > MAX_FEATURES + n_other:
+        raise InputError(f"{path.name} has {width} columns, and rsbench takes 1 to {MAX_FEATURES} features.")
     try:
         cells = pd.read_csv(
             io.StringIO(body),
@@ -127,17 +137,17 @@ def read_csv_file(path: Path, decimal: str | None = None) -> CsvFile:
         ).fillna("")
     except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
         raise InputError(
-            f"Cannot read {path} as a table ({summary(error)}). {_HEADER}, no row may have more cells, "
+            f"Cannot read {path} as a table ({summary(error)}). {_about_header(header)}. No row may have more cells, "
             "and a cell with a quote in it must be quoted."
         ) from error
     cells = cells.apply(lambda column: column.str.strip().str.normalize("NFC"))
-    cells.index += 1 + len(text) - len(body)
+    cells.index += 1 + text.count("\n", 0, len(text) - len(body))
     cells = cells.loc[(cells != "").any(axis=1), (cells != "").any()]
     if len(cells) < 2:
         raise InputError(f"{path} has no rows below its header.")
     names = cells.iloc[0]
     if len(twice := names[names.duplicated()]):
-        raise InputError(f"{path} has several columns named {twice.iloc[0]!r}. {_HEADER}, each differently.")
+        raise InputError(f"{path} has several columns named {twice.iloc[0]!r}. {_about_header(header)}.")
     return CsvFile(path, cells.iloc[1:].set_axis(names.tolist(), axis=1), separator, decimal)
 
 

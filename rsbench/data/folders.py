@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,12 +29,13 @@ def load_folder(path: Path, for_training: bool, view: View) -> Dataset:
     """Class folders with no splits are all test data, unless a part must be kept ``for_training``."""
     roots = _split_folders(path)
     files = {role: _class_files(root) for role, root in roots.items()}
+    doubts = [*_layout_doubts(path, roots, files)]
     names = _ordered({name for classes in files.values() for name in classes}, warn=not view.classes)
     found = survey([file for classes in files.values() for group in classes.values() for file in group])
     decoder, note = _decoder(found, view)
     splits = {role: _split(path, classes, names, decoder, view.cache) for role, classes in files.items()}
     dataset = Dataset(path.resolve().name, splits["test"], splits.get("train"), splits.get("validation"), names)
-    dataset = replace(dataset, decoder=decoder, note=note)
+    dataset = replace(dataset, decoder=decoder, note=" ".join([*doubts, *found.doubts, note]).strip())
     if for_training and "train" not in roots and (roots["test"] == path or _role(roots["test"]) == "train"):
         share = view.test_share or TEST_SHARE
         log.info("%s has no test folder: %.0f%% of each class is held out for testing.", path, 100 * share)
@@ -68,7 +70,7 @@ def loose_images(path: Path, decoder: Decoder, cache: Path | None) -> tuple[Spli
     own = "several shapes" if found.others else f"shape {(found.channels, *found.size)}"
     changed = found.others or (found.channels, *found.size) != decoder.shape
     note = f"{path.name} was converted from {own} to {decoder.shape} (C, H, W)." if changed else ""
-    return files_split(files, [0] * len(files), decoder, cache).shuffled(), note
+    return files_split(files, [0] * len(files), decoder, cache).shuffled(), " ".join([*found.doubts, note]).strip()
 
 
 def files_split(files: Sequence[str], labels: Sequence[int], decoder: Decoder, cache: Path | None = None) -> Split:
@@ -76,7 +78,7 @@ def files_split(files: Sequence[str], labels: Sequence[int], decoder: Decoder, c
 
 
 def _visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "@eaDir")
 
 
 def _subfolders(path: Path) -> list[Path]:
@@ -116,14 +118,51 @@ def _class_files(root: Path) -> dict[str, list[str]]:
     return classes
 
 
+def _layout_doubts(path: Path, roots: dict[str, Path], files: dict[str, dict[str, list[str]]]) -> Iterator[str]:
+    """Warnings of folders that may not be the classes and the splits that they are taken for."""
+    held = {role: {name for name, images in classes.items() if images} for role, classes in files.items()}
+    every = {name for classes in files.values() for name in classes}
+    spellings: dict[str, str] = {}
+    for name in sorted(every):
+        other = spellings.setdefault(unicodedata.normalize("NFC", name).casefold().strip(), name)
+        if other != name and not any({name, other} <= classes.keys() for classes in files.values()):
+            raise InputError(f"The splits of {path} spell one class as {other!a} and as {name!a}. Use one spelling.")
+    if "train" in held and (unseen := sorted(held["test"] - held["train"])):
+        yield f"{roots['test'].name}/ has classes that {roots['train'].name}/ lacks: {', '.join(unseen[:5])}."
+    if empty := sorted(every.difference(*held.values())):
+        yield f"Folders with no images count as classes, and so shift the labels: {', '.join(empty[:5])}."
+    if len(every) == 1:
+        yield f"There is one class folder only, {next(iter(every))}, so every image has the label 0."
+    if roots["test"] != path:
+        if unused := [folder.name for folder in _subfolders(path) if folder not in roots.values()]:
+            yield f"Not read: {', '.join(unused[:5])}. Splits are named train, val and test, and hold class folders."
+    elif len(inner := {tuple(one.name for one in _subfolders(path / name)) for name in every}) == 1 < len(min(inner)):
+        yield (
+            f"{', '.join(sorted(every)[:5])} are taken for classes, though each holds the same folders. If they are "
+            "splits, name them train, val and test."
+        )
+    for root in dict.fromkeys([path, *roots.values()]):
+        if loose := sorted(one.name for one in root.glob("[!.]*") if one.name.lower().endswith(_SUFFIXES)):
+            yield f"{len(loose)} images in {root.name}/ are in no class folder and are not used, such as {loose[0]!a}."
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    raise InputError(f"Cannot list {error.filename} ({error.strerror}).") from error
+
+
 def _images_under(folder: Path) -> list[str]:
     """As text, since making a `Path` of each of a million files takes longer than finding them."""
-    found = []
-    for place, folders, names in os.walk(folder):
+    found, seen = [], set()
+    for place, folders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):
+        if (real := os.path.realpath(place)) in seen or Path(real) in folder.resolve().parents:
+            raise InputError(f"{place} links back to {real}, whose images would count twice. Remove the link.")
+        seen.add(real)
         folders[:] = filter(_visible, folders)
         found += [f"{place}{os.sep}{name}" for name in names if _visible(name)]
     found.sort(key=lambda file: file.replace(os.sep, "\0"))  # the order of paths, folder by folder
     images = [file for file in found if file.lower().endswith(_SUFFIXES)]
+    if strange := next((file for file in images if file.encode(errors="replace").decode() != file), None):
+        raise InputError(f"The name of {os.fsencode(strange)!r} is not UTF-8, so no table can hold it. Rename it.")
     if others := [file for file in found if not file.lower().endswith(_SUFFIXES)]:
         if not images and others[0].lower().endswith(_VOLUMES):
             raise InputError(f"{others[0]} is a 3-D volume, and volumes are not supported. Save 2-D slices as images.")

@@ -60,7 +60,7 @@ def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Datase
         if not view.columns:
             listed = ", ".join(read_csv_file(path).cells.columns[:30])
             raise InputError(f"Name the column of {path.name} that holds the classes with --target. It has {listed}.")
-        file = read_csv_file(path, view.columns.decimal)
+        file = read_csv_file(path, view.columns.decimal, 1 + len(view.columns.ignore))
         return (load_text if view.columns.text else load_table)(file, view.columns, view)
     if path.suffix.lower() != ".npz":
         raise InputError(f"Cannot use {path} as data. Give an .npz or .csv file, or a folder of class folders.")

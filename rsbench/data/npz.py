@@ -4,12 +4,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
+from rsbench.core.choices import MAX_SIDE
 from rsbench.core.errors import InputError, summary
 from rsbench.data.arrays import channels_first, checked_images, checked_labels
 from rsbench.data.dataset import MAX_SPLIT_BYTES, Dataset, Split, make_split
@@ -37,7 +39,11 @@ def load_npz(path: Path) -> Dataset:
             "Save x_test and y_test (or test_images and test_labels)."
         )
     names = _class_names(path, members["class_names"], splits) if "class_names" in members else None
-    return Dataset(path.stem, splits["test"], splits.get("train"), splits.get("validation"), names)
+    dataset = Dataset(path.stem, splits["test"], splits.get("train"), splits.get("validation"), names)
+    if not names and min(int(split.labels.min()) for split in splits.values()) == 1:
+        note = f"The labels of {path.name} start at 1, so class 0 has no images. If 1 is the first class, subtract 1."
+        return replace(dataset, note=note)
+    return dataset
 
 
 def unlabelled_npz(path: Path) -> Tensor | None:
@@ -84,7 +90,12 @@ def _array(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
             "its size, which real images do not. If it is sound, save it uncompressed, with numpy.savez."
         )
     with _opened(path) as archive, archive.open(member.filename) as stream:
-        return np.lib.format.read_array(stream, allow_pickle=False)
+        is_first = np.lib.format.read_magic(stream) == (1, 0)
+        shape = (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(stream)[0]
+        if len(shape) <= 2 or max(shape[1:]) <= MAX_SIDE:
+            stream.seek(0)
+            return np.lib.format.read_array(stream, allow_pickle=False)
+    raise InputError(f"{member.filename} in {path} has shape {shape}; the limit is {MAX_SIDE} pixels a side.")
 
 
 def _split(path: Path, members: dict[str, zipfile.ZipInfo], images_key: str, labels_key: str) -> Split:

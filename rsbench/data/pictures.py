@@ -14,6 +14,9 @@ from rsbench.core.choices import Interpolation
 from rsbench.core.errors import InputError, summary
 
 _SURVEYED = 2000  # headers; a larger folder is judged by this many, evenly spaced
+_DECODED = 50  # of those that may be transparent or have 16 bits
+_MOST_RESIZED = 2**26  # pixels, before the crop
+_METADATA = {"exif", "xmp", "XML:com.adobe.xmp"}
 _ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 
@@ -48,6 +51,8 @@ def resized_and_cropped(
         raise InputError(f"--crop {height}×{width} is larger than --resize, so it would add black borders. Swap them.")
 
     def apply(image: Image.Image) -> Image.Image:
+        if resize and len(resize) == 1 and resize[0] ** 2 * max(image.size) / min(image.size) > _MOST_RESIZED:
+            raise ValueError(f"resizing its {image.height}×{image.width} pixels gives more than {_MOST_RESIZED:,}")
         image = functional.resize(image, list(resize), method) if resize else image
         if image.height < height or image.width < width:
             raise ValueError(f"its {image.height}×{image.width} pixels are fewer than --crop takes; add --resize")
@@ -61,7 +66,7 @@ def resized_and_cropped(
 @contextmanager
 def _opened(file: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(file) as image:
+        with file.open("rb") as stream, Image.open(stream) as image:  # by its path, a turned TIFF is decoded wrongly
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 raise ValueError("it has several pages, and 3-D volumes are not supported")
             yield image
@@ -77,20 +82,48 @@ class Survey:
     """The commonest (H, W)."""
     others: float
     """The share of the images that have another."""
+    doubts: tuple[str, ...] = ()
+    """Warnings of pixels that may not be read as they were meant."""
+
+
+def _has_16_bits(image: Image.Image) -> bool:
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
 
 
 def survey(files: Sequence[str | Path]) -> Survey:
-    """Reads headers only."""
+    """Reads headers, and the pixels of only a few."""
     sizes: Counter[tuple[int, int]] = Counter()
-    channels = 1
-    for file in files[:: -(-len(files) // _SURVEYED)]:
-        with _opened(Path(file)) as image:
-            sideways = "exif" in image.info and image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
+    channels, transparent, deep = 1, [], []
+    for file in map(Path, files[:: -(-len(files) // _SURVEYED)]):
+        with _opened(file) as image:
+            is_tagged = image.format != "TIFF" and _METADATA & image.info.keys()  # a TIFF's size is turned already
+            sideways = is_tagged and image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
             sizes[(image.width, image.height) if sideways else (image.height, image.width)] += 1
             if image.mode == "P" or Image.getmodebase(image.mode) != "L":
                 channels = 3
+            transparent += [file] * image.has_transparency_data
+            deep += [file] * _has_16_bits(image)
     size, count = sizes.most_common(1)[0]
-    return Survey(channels, size, 1 - count / sizes.total())
+    return Survey(channels, size, 1 - count / sizes.total(), tuple(_doubts(transparent, deep)))
+
+
+def _doubts(transparent: Sequence[Path], deep: Sequence[Path]) -> Iterator[str]:
+    def some(files: Sequence[Path], read: Callable[[Image.Image], Any]) -> Iterator[tuple[Path, np.ndarray]]:
+        for file in files[:: len(files) // _DECODED + 1]:
+            with _opened(file) as image:
+                yield file, np.asarray(read(image))
+
+    alphas = some(transparent, lambda image: image.convert("RGBA").getchannel("A"))
+    if file := next((file for file, alpha in alphas if alpha.min() < 255), None):
+        yield (
+            f"Some images, such as {file.name}, are partly transparent. The alpha channel is dropped, as by "
+            "torchvision, so black ink on a transparent background is all black. Save them on an opaque background."
+        )
+    if deep and (top := max(int(pixels.max()) for _, pixels in some(deep, lambda image: image))) < 2**14:
+        yield (
+            f"16-bit images, such as {deep[0].name}, reach only {top} of 65535, so they are read as nearly black and "
+            "ε is large beside the signal. Rescale them to the full range."
+        )
 
 
 @dataclass(frozen=True)
@@ -106,7 +139,7 @@ class Decoder:
         """uint8 [C, H, W]."""
         with _opened(Path(file)) as stored:
             image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255 instead of scaling
+            if _has_16_bits(stored):  # Pillow's own conversion clips at 255 instead of scaling
                 image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
             elif image.mode in ("I", "F"):
                 raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError
-from rsbench.data.csv_reader import CsvFile, csv_name, read_csv_file
+from rsbench.data.csv_reader import MAX_FEATURES, CsvFile, csv_name, read_csv_file
 from rsbench.data.dataset import Columns, Dataset, Split, View
 from rsbench.data.overlap import SAME_DATA, overlap
 
 log = logging.getLogger(__name__)
-MAX_FEATURES = 10_000
 _SURELY_COUNTING = 20  # rows
 _FARTHEST = 1e6  # training ranges; float32 could not add an ε to more
 

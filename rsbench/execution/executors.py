@@ -3,6 +3,7 @@
 import getpass
 import logging
 import multiprocessing
+import os
 import re
 import subprocess
 import sys
@@ -22,11 +23,13 @@ import torch
 from rsbench.config.settings import Settings
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, import_extra, summary
+from rsbench.storage.store import UNGUARDED, WORKER
 
 log = logging.getLogger(__name__)
 _LONGEST_WAIT = 30  # seconds, between two looks at the queue
 _LARGEST_ARRAY = 1000  # Slurm's default limit
 _REQUEUES = 100
+_USERS_VARIABLES = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS")
 
 
 class JobResult(NamedTuple):
@@ -87,12 +90,20 @@ class Local:
         def one(work: Callable[[], Any]) -> JobResult:
             gpu, file = free.get(), self.folder / f"{uuid.uuid4().hex[:8]}.log"
             ours, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=_in_process, args=(Job(work, self.threads), gpu, file, theirs))
+            process = context.Process(
+                name=WORKER, target=_in_process, args=(Job(work, self.threads), gpu, file, theirs)
+            )
             process.start()
             theirs.close()
             try:
                 return ours.recv()._replace(log=file)
             except EOFError:
+                process.join()
+                if process.exitcode == UNGUARDED:
+                    raise InputError(
+                        "Each worker process runs your script again from its top. Put its calls of rsbench under "
+                        "'if __name__ == \"__main__\":', or give workers=1."
+                    ) from None
                 return JobResult(error="its process died", log=file)
             finally:
                 process.join()
@@ -109,6 +120,7 @@ class Slurm:
         if not re.fullmatch(r"[\w/.,=+-]+", str(folder)):  # Slurm and submitit would read a % in it as a pattern
             folder = Path.home() / ".cache" / "rsbench" / digest(str(folder))
         self.threads = settings.cpus or 1
+        self.clusters = [f"--clusters={settings.sbatch['clusters']}"] if "clusters" in settings.sbatch else []
         gres = settings.gpus and f"gpu:{settings.gpus}"
         given = {"partition": settings.partition, "gres": gres, "mem": settings.memory}
         try:
@@ -121,24 +133,30 @@ class Slurm:
             cpus_per_task=self.threads,
             signal_delay_s=min(90, 15 * settings.time),
             stderr_to_stdout=True,
-            additional_parameters=settings.sbatch,
+            additional_parameters={name: value for name, value in settings.sbatch.items() if value is not False},
+            srun_args=[f"--cpus-per-task={self.threads}"],  # which some versions of srun do not inherit
+            wckey=None,
             **{name: value for name, value in given.items() if value},
         )
 
     def run(self, works: Sequence[Callable[[], Any]]) -> list[JobResult]:
         from submitit.core.utils import FailedJobError
+        from submitit.helpers import clean_env
 
         jobs: list[Any] = []
+        chosen = {name: value for name, value in os.environ.items() if name.startswith(_USERS_VARIABLES)}
         try:
             for start in range(0, len(works), _LARGEST_ARRAY):
-                jobs += self.executor.submit_array(
-                    [Job(work, self.threads) for work in works[start : start + _LARGEST_ARRAY]]
-                )
+                with clean_env():  # a job that submits must not hand on its own allocation
+                    os.environ.update(chosen)
+                    jobs += self.executor.submit_array(
+                        [Job(work, self.threads) for work in works[start : start + _LARGEST_ARRAY]]
+                    )
             log.info("Submitted to Slurm as %s; the logs are in %s.", ", ".join(_arrays(jobs)), self.executor.folder)
-            _wait_for(jobs)
+            _wait_for(jobs, self.clusters)
         except BaseException as error:
             if jobs:
-                subprocess.run(["scancel", *_arrays(jobs)], check=False)
+                subprocess.run(["scancel", *self.clusters, *_arrays(jobs)], check=False)
             if isinstance(error, FailedJobError):
                 raise InputError(f"Slurm refused the jobs ({summary(error)}).") from error
             raise
@@ -149,12 +167,13 @@ def _arrays(jobs: Sequence[Any]) -> list[str]:
     return [*dict.fromkeys(job.job_id.partition("_")[0] for job in jobs)]
 
 
-def _wait_for(jobs: Sequence[Any]) -> None:
+def _wait_for(jobs: Sequence[Any], clusters: Sequence[str]) -> None:
     """By the queue. submitit asks sacct, and so waits for ever for a cancelled job where Slurm keeps no accounts."""
-    started, command = time.monotonic(), ["squeue", "--noheader", "--format=%F", f"--user={getpass.getuser()}"]
+    command = ["squeue", "--all", "--noheader", "--format=%F", f"--user={getpass.getuser()}", *clusters]
+    started, unfiltered = time.monotonic(), {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
     while not all(job.paths.result_pickle.exists() for job in jobs):
         time.sleep(min(_LONGEST_WAIT, 1 + (time.monotonic() - started) / 20))
-        queue = subprocess.run(command, capture_output=True, text=True, check=False)
+        queue = subprocess.run(command, capture_output=True, text=True, check=False, env=unfiltered)
         if not queue.returncode and not set(queue.stdout.split()) & set(_arrays(jobs)):
             return
 

@@ -68,7 +68,8 @@ def _judged(evidence: Evidence, is_rough: bool) -> tuple[Word, str, str, str]:
         why = f"{n} samples are too few to tell: {attacked.attack} missed {missed} that other attacks broke."
         return "inconclusive", "too few samples", why, "Audit more samples; 500 is the default."
     why = f"No attack lowered the figure by more than {100 * TOO_HIGH:g} points. This is not a proof of robustness."
-    return "no-evidence", "", why, "Report the corrected figure, with the attacks that were run."
+    figure = "the corrected figure" if missed else "PGD's figure, which no attack lowered"
+    return "no-evidence", "", why, f"Report {figure}, with the attacks that were run."
 
 
 def failure(message: str) -> Verdict:

@@ -89,16 +89,21 @@ def default_backbone(shape: tuple[int, ...], kind: Kind = "image") -> str:
     return "fast-cifar" if channels > 1 and min(height, width) >= 16 else "small-cnn"
 
 
+_TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
+
+
 def timm_with(name: str) -> Any:
     """The library, once it is known to have this model."""
     timm = import_extra("timm", "timm")
-    if not timm.is_model(name):
+    if not name.startswith(_TIMM_SOURCES) and not timm.is_model(name):
         raise InputError(f"timm has no model called {name!r}. timm.list_models() gives the names.")
     return timm
 
 
 def timm_config(name: str) -> dict[str, Any]:
     timm = timm_with(name)
+    if name.startswith(_TIMM_SOURCES):
+        return dict(vars(timm_model(name))["pretrained_cfg"])
     try:
         return timm.get_pretrained_cfg(name).to_dict()
     except (RuntimeError, AttributeError) as error:
@@ -111,9 +116,12 @@ def timm_model(name: str, **arguments: object) -> nn.Module:
     try:
         return timm.create_model(name, **arguments)
     except Exception as error:  # the hub client's errors share no base class with timm's
+        known = name.partition(".")[0] if name not in timm.list_pretrained() else name
+        config = None if name.startswith(_TIMM_SOURCES) else timm.get_pretrained_cfg(known)
+        repository = (config and config.hf_hub_id) or name.partition(":")[2] or f"timm/{name}"
         raise InputError(
             f"Cannot create timm:{name} ({summary(error)}). Check the name. If the download failed, run "
-            f"'hf download timm/{name}' on a machine with a network and copy ~/.cache/huggingface here."
+            f"'hf download {repository}' on a machine with a network and copy ~/.cache/huggingface here."
         ) from error
 
 

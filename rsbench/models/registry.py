@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from rsbench.core.code_digest import source_digest
 from rsbench.core.errors import InputError
-from rsbench.core.user_code import load_module, source_digest
+from rsbench.core.user_code import load_module
 from rsbench.models.adversarial import AdversarialCNN, AdversarialEDL, AdversarialRSNN
 from rsbench.models.bnn import BNN
 from rsbench.models.cnn import CNN
@@ -52,7 +53,7 @@ def default_names(registry: Registry) -> list[str]:
 def _defined_in(file: str) -> list[type[Competitor]]:
     """Their version is a hash of the user's code, so that an edit trains them again."""
     module = load_module(file, "competitor")
-    source = source_digest(module.__file__)
+    source = source_digest(module.__file__, search_path=False)  # as the keys of format 1 have it
     classes = [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Competitor)]
     kinds = [kind for kind in dict.fromkeys(classes) if kind.__module__ == module.__name__ and "name" in vars(kind)]
     if not kinds:

@@ -11,7 +11,7 @@ import pandas as pd
 from rsbench.masking.evidence import Evidence
 from rsbench.masking.verdict import Verdict
 from rsbench.report.notes import repair_note
-from rsbench.report.tables import NORM_NAMES, WIDTH, Results, csv_bytes, tabulate
+from rsbench.report.tables import NORM_NAMES, WIDTH, Results, bullets, csv_bytes, tabulate
 
 _DIGITS = 10
 
@@ -35,6 +35,7 @@ class Audit:
     checks: pd.DataFrame
     attacks: Results | None
     """The tables of the audit's attacks, or None if no model could be attacked."""
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -46,7 +47,8 @@ class Audit:
         return {"verdicts.csv": csv_bytes(self.verdicts), "checks.csv": csv_bytes(self.checks), **tables}
 
     def __repr__(self) -> str:
-        return "\n\n".join("\n".join(self._paragraph(row)) for _, row in self.verdicts.iterrows())
+        paragraphs = ["\n".join(self._paragraph(row)) for _, row in self.verdicts.iterrows()]
+        return "\n\n".join(filter(None, [*paragraphs, "\n".join(bullets(self.notes))]))
 
     def _paragraph(self, row: pd.Series) -> Iterator[str]:
         name = row["model"] + (f" (seed {row['seed']})" if self.verdicts["seed"].nunique() > 1 else "")
@@ -70,7 +72,9 @@ def _line(title: str, text: str) -> str:
     return textwrap.fill(text, WIDTH, initial_indent=f"  {title:9}", subsequent_indent=" " * 11, break_on_hyphens=False)
 
 
-def tabulate_audit(dataset: str, norm: str, grid: Sequence[Fraction], n: int, findings: Sequence[ModelAudit]) -> Audit:
+def tabulate_audit(
+    dataset: str, norm: str, grid: Sequence[Fraction], n: int, findings: Sequence[ModelAudit], notes: Sequence[str]
+) -> Audit:
     verdicts, checks, records, costs = [], [], [], []
     for finding in sorted(findings, key=lambda finding: (finding.model, finding.seed)):
         who, verdict, repair = {"model": finding.model, "seed": finding.seed}, finding.verdict, ""
@@ -86,4 +90,4 @@ def tabulate_audit(dataset: str, norm: str, grid: Sequence[Fraction], n: int, fi
         )
         checks += [who | {"check": name} | check._asdict() for name, check in verdict.checks.items()]
     attacks = tabulate(dataset, norm, grid, records, (), costs) if records else None
-    return Audit(pd.DataFrame(verdicts), pd.DataFrame(checks).round(_DIGITS), attacks)
+    return Audit(pd.DataFrame(verdicts), pd.DataFrame(checks).round(_DIGITS), attacks, tuple(notes))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from rsbench.attacks.ledger import WORST_CASE
@@ -46,7 +47,9 @@ class Verification:
         return "\n\n".join([*parts, *self.problems, verdict])
 
 
-def settle(folder: Path, evidence: Sequence[pd.DataFrame], problems: Sequence[str]) -> Verification:
+def settle(
+    folder: Path, evidence: Sequence[pd.DataFrame], problems: Sequence[str], follows_ledger: bool
+) -> Verification:
     """Each claim gets the status of its best witness. A clean image is the witness of a claim at ε = 0."""
     columns = {"model": str, "seed": int, "attack": str, "index": int, "label": int, "broken_at": float}
     samples = read_table(folder / "samples.csv", **columns)[[*columns]]
@@ -64,9 +67,29 @@ def settle(folder: Path, evidence: Sequence[pd.DataFrame], problems: Sequence[st
         ]
         best = pairs.sort_values("status", key=lambda column: column.map(STATUSES.index), kind="stable")
         claims.update(best.drop_duplicates("claim").set_index("claim")[["status", "lead"]])
+        problems += _unclaimed(samples, found, accuracy["eps"].unique()) if follows_ledger else []
         if false := ((found["attack"] != "") & (found["status"] == "false")).sum():
             problems.append(f"False witnesses in the store: {false}.")
     return Verification(claims.drop(columns="label"), tuple(problems))
+
+
+def _unclaimed(samples: pd.DataFrame, found: pd.DataFrame, grid: np.ndarray) -> list[str]:
+    """The tables must hold every break that the store shows, and no sample that it lacks."""
+    grid, found = np.sort(grid), found[found["index"] >= 0]
+    shown = found[(found["status"] == "holds") & (found["eps"] <= grid[-1] * _ROUNDING)]
+    shown = shown.assign(due=grid[np.searchsorted(grid * _ROUNDING, shown["eps"])])
+    own = shown[shown["sole"]].merge(samples[_ROW].drop_duplicates())
+    due = pd.concat([shown.assign(attack=WORST_CASE), own]).merge(samples, "left", [*_SAMPLE, "attack"])
+    late = due[~(due["broken_at"] <= due["due"] * _ROUNDING)].groupby(_ROW)["index"].nunique()
+    problems = [
+        f"samples.csv leaves out {count} stored breaks of {model} (seed {seed}), {attack}."
+        for (model, seed, attack), count in late.items()
+    ]
+    listed = samples[_SAMPLE].merge(found[_SAMPLE].drop_duplicates(), "left", indicator=True)
+    strangers = listed[(listed["_merge"] != "both") & listed["model"].isin(found["model"])]
+    if len(strangers) or samples.duplicated([*_ROW, "index"]).any():
+        problems.append("samples.csv has rows that are of no stored sample.")
+    return problems[:_LISTED]
 
 
 def _disagreements(samples: pd.DataFrame, accuracy: pd.DataFrame) -> list[str]:
@@ -76,7 +99,8 @@ def _disagreements(samples: pd.DataFrame, accuracy: pd.DataFrame) -> list[str]:
     for row in accuracy.itertuples():
         broken_at = groups.get((row.model, row.seed, row.attack), pd.Series(dtype=float))
         survivors = len(broken_at) - (broken_at <= row.eps * _ROUNDING).sum()
-        fits = row.correct == survivors if row.attack == WORST_CASE else row.correct >= survivors
+        at_most = len(broken_at) - ((broken_at == 0) | np.isclose(broken_at, row.eps, _ROUNDING - 1, 0)).sum()
+        fits = survivors <= row.correct <= (survivors if row.attack == WORST_CASE else at_most)
         if not (fits and row.n == len(broken_at) and abs(row.accuracy * row.n - row.correct) < 0.5):
             wrong.append(f"accuracy.csv disagrees with samples.csv for {row.model}, {row.attack} at ε = {row.eps:g}.")
     return wrong[:_LISTED]

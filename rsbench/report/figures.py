@@ -81,7 +81,7 @@ def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, by
             axis.set_title(title)
         if len(titles) > 1:
             last = axes[-1]
-            worst = [_curve(last, means.loc[model, WORST_CASE], k, bold=False) for k, model in enumerate(titles)]
+            worst = [_worst_case(last, means.loc[model, WORST_CASE], k) for k, model in enumerate(titles)]
             last.legend(worst, list(titles.values()), fontsize=8)
             last.set_title("worst case of each model")
         first = accuracy.iloc[0]
@@ -92,6 +92,12 @@ def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, by
         figure.supylabel("accuracy (%)", fontsize=9)
         figure.suptitle(f"{first['dataset']}, {first['n']} test samples; bands are 95% Wilson intervals")
         return png_and_pdf(figure, "accuracy")
+
+
+def _worst_case(axis: Any, points: pd.DataFrame, place: int) -> Any:
+    """In black, as in the other panels, where colours stand for attacks."""
+    style = {"marker": MARKERS[place % len(MARKERS)], "linestyle": ("-", "--", ":")[place % 3], "fillstyle": "none"}
+    return axis.plot(points.index, points["accuracy"], color="black", linewidth=0.8, markersize=5, **style)[0]
 
 
 def _curve(axis: Any, points: pd.DataFrame, place: int, bold: bool) -> Any:

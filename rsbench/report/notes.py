@@ -15,6 +15,11 @@ from rsbench.report.statistics import is_collapsed
 FAR_BELOW = 0.1
 STILL_FALLING = 0.005
 _LOPSIDED = 0.3  # of the images, in one class
+_TOO_HIGH = {
+    "nan_point": "returned NaN for {} samples. Those are no successes",
+    "outside_threat": "returned points outside the ε-ball or the input range for {} samples. Those are no successes",
+    "weaker_than_fgsm": "missed {} samples that one fgsm step breaks. Its options may not suit this ε",
+}
 _CONVENTIONAL = ("pgd-own", "pgd")
 
 
@@ -30,11 +35,12 @@ def notes_on(
         seeds = [record for record in records if record.model == name]
         sentences = (
             *_collapse(seeds),
+            *lost_classes(seeds),
             *_imbalance(seeds, grid),
             *_overstatement(seeds, grid),
             *_nans(seeds),
             *_refused(seeds),
-            *_unfinished(seeds),
+            *unfinished(seeds),
             *_reading(read_as[name], draws),
             *filter(None, [repair_note(seeds)]),
             *_other_settings(seeds, grid),
@@ -68,6 +74,16 @@ def _collapse(seeds: Sequence[Record]) -> Iterator[str]:
                 "or one constant answer, so a flat curve is no robustness. Check its training, its normalisation "
                 "and the order of its classes."
             )
+
+
+def lost_classes(seeds: Sequence[Record]) -> Iterator[str]:
+    """Those whose accuracy is surely under half of that of the other classes."""
+    for record in (record for record in seeds if not is_collapsed(record.predictions, record.labels)):
+        counts, right = np.bincount(record.labels), np.bincount(record.labels, ~record.wrong)
+        others = (right.sum() - right) / np.maximum(1, counts.sum() - counts)
+        lost = [k for k in np.flatnonzero(counts).tolist() if wilson(right[k], counts[k])[1] < others[k] / 2]
+        if shown := ", ".join(f"{record.class_names[k]} ({right[k]:.0f} of {counts[k]} right)" for k in lost[:5]):
+            yield f"with seed {record.seed} it has lost the class {shown}, which lowers all its figures."
 
 
 def _imbalance(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[str]:
@@ -115,13 +131,13 @@ def _nans(seeds: Sequence[Record]) -> Iterator[str]:
 
 
 def _refused(seeds: Sequence[Record]) -> Iterator[str]:
-    for flag, what in (("nan_point", "NaN"), ("outside_threat", "points outside the ε-ball or the input range")):
+    for flag, what in _TOO_HIGH.items():
         for name in sorted(seeds[0].attacks):
             if count := max(record.attacks[name].flags.get(flag, 0) for record in seeds if name in record.attacks):
-                yield f"{name} returned {what} for {count} samples. Those are no successes, so its row is too high."
+                yield f"{name} {what.format(count)}, so its row is too high."
 
 
-def _unfinished(seeds: Sequence[Record]) -> Iterator[str]:
+def unfinished(seeds: Sequence[Record]) -> Iterator[str]:
     late = max(sum(found.flags.get("broken_late", 0) for found in record.attacks.values()) for record in seeds)
     if late > max(1, STILL_FALLING * len(seeds[0].labels)):
         yield (
@@ -133,10 +149,6 @@ def _unfinished(seeds: Sequence[Record]) -> Iterator[str]:
 def _reading(found: Mapping[str, Any], draws: int) -> Iterator[str]:
     if found["random"]:
         yield f"it is random, so its answer is the mean probability of {draws} fixed draws that no attack sees."
-    if not found.get("repeatable", True):
-        yield "its randomness does not follow the global seeds, so its results will not repeat or verify."
-    if not found.get("differentiable", True):
-        yield "its outputs carry no gradient, so gradient attacks stand still. Only adaptive looks for one inside."
 
 
 def _other_settings(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[str]:

@@ -23,4 +23,8 @@ def is_collapsed(predictions: np.ndarray, labels: np.ndarray) -> bool:
     if len(counts) == 1:  # a sample of one class cannot tell
         return correct == 0
     guessing = len(labels) >= _ENOUGH and wilson(correct, len(labels))[0] <= 1 / len(counts)
-    return bool(correct <= counts.max() or guessing)
+    # With lopsided classes a good model can be right less often than a constant one, so balanced accuracy decides.
+    right = np.bincount(labels, predictions == labels)[np.unique(labels)]
+    smoothed = (right + 1) / (counts + 2)
+    balanced = (right / counts).mean() - 2 * np.sqrt((smoothed * (1 - smoothed) / counts).sum()) / len(counts)
+    return bool((correct <= counts.max() or guessing) and balanced <= 1 / len(counts))

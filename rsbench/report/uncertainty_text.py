@@ -96,13 +96,16 @@ def printout(result: Uncertainty) -> str:
         every = _means(rows[rows["eps"] == 0], ["score"], "model", "auroc")
         parts.append(_shown(f"OoD AUROC in % against {name}, clean", 100 * every.reindex(_ordered(every.index))))
         if attacked:
-            parts.append(_shown(f"The same under attack, {by_eps}", 100 * _best_when_clean(rows, "auroc")))
-    errors = _best_when_clean(table[table["kind"] == "error_auroc"], "value")
+            parts.append(
+                _shown(
+                    f"The same under attack, {by_eps}", 100 * _means(headline(rows), ["model", "score"], "eps", "auroc")
+                )
+            )
+    errors = _means(headline(table[table["kind"] == "error_auroc"]), ["model", "score"], "eps", "value")
     parts.append(
         _shown(f"AUROC in % for telling wrong answers from right, with no answer changed, {by_eps}", 100 * errors)
     )
-    slipped = _means(table[table["kind"] == "wrong_accepted"], ["model", "score"], "eps", "value")
-    slipped = slipped.reindex(errors.index) if len(errors) else slipped
+    slipped = _means(headline(table[table["kind"] == "wrong_accepted"]), ["model", "score"], "eps", "value")
     parts.append(_shown(f"Test samples that are wrong and accepted, in %, {by_eps}", 100 * slipped))
     if attacked:
         covered = _means(table[table["kind"] == "coverage"], ["model", "score"], "eps", "value")
@@ -110,7 +113,7 @@ def printout(result: Uncertainty) -> str:
     verdicts = [
         f"{row.model} (seed {row.seed}) is {row.verdict}. {row.explanation}" for row in result.evidence.itertuples()
     ]
-    chosen = ["Tables by ε show the score that is best when clean. The CSV files have them all."]
+    chosen = ["Tables by ε show one score, fixed beforehand: entropy, if it was measured. The CSV files have them all."]
     return "\n\n".join([*filter(None, parts), "\n".join(bullets([*chosen, *verdicts, *result.notes]))])
 
 
@@ -122,9 +125,13 @@ def _means(rows: pd.DataFrame, index: list[str], columns: str, values: str) -> p
     return rows.pivot_table(values, index, columns)
 
 
-def _best_when_clean(rows: pd.DataFrame, values: str) -> pd.DataFrame:
-    means = _means(rows, ["model", "score"], "eps", values)
-    return means.loc[means[0].groupby("model").idxmax()] if len(means) else means
+def headline(rows: pd.DataFrame) -> pd.DataFrame:
+    """Each model's rows of ``entropy``, or without that of its first score by name.
+
+    It is fixed beforehand, since taking each model's best score would choose on the test data.
+    """
+    first = rows["score"].where(rows["score"] != "entropy", "").groupby(rows["model"]).transform("min")
+    return rows[rows["score"] == first.replace("", "entropy")]
 
 
 def _shown(title: str, table: pd.DataFrame, number: str = "{:.1f}") -> str:

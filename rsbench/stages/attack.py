@@ -1,21 +1,25 @@
 """``rsbench attack``."""
 
 import logging
+import shlex
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from functools import lru_cache, partial
 from typing import Any
 
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.libraries.own import VERSION_PREFIX
 from rsbench.attacks.registry import ATTACKS, find_attacks
+from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
+from rsbench.data.dataset import Dataset
 from rsbench.execution.throughput import Workload
 from rsbench.execution.units import Unit
 from rsbench.report.figures import accuracy_curves
 from rsbench.report.notes import notes_on
 from rsbench.report.tables import Results, tabulate
 from rsbench.stages.base import EvaluationStage
-from rsbench.stages.context import Context
+from rsbench.stages.context import REFRESH, Context
 from rsbench.stages.preflight import check_accuracy, warning_notes
 from rsbench.stages.runner import FEW_WITNESSES, AttackRunner, shards_of
 
@@ -26,12 +30,13 @@ _LEAST_SHARE = 0.25  # of an attack's full cost, which even samples that soon br
 class AttackStage(EvaluationStage):
     """A unit is one shard of one model."""
 
-    def __init__(self, name: str, context: Context, only_tables: bool = False) -> None:
+    def __init__(self, name: str, context: Context) -> None:
         super().__init__(name, context)
+        self._earlier = context.folder.stages.get(name, {})
         self.asked = self.settings.attack or [*ATTACKS]
         self.attacks: list[Attack] = []
-        if only_tables:
-            context.needs_surrogate = self.grid.eps[-1] > 0 and ("transfer" in self.asked or context.command == "run")
+        if context.command == REFRESH:
+            context.needs_surrogate = self.grid.eps[-1] > 0 and self._earlier.get("transfers", "transfer" in self.asked)
         elif self.settings.kind == "text" and context.command != name:
             log.info("Texts are not attacked or audited, since tokens have no ε-ball.")
             self.asked = []
@@ -40,6 +45,10 @@ class AttackStage(EvaluationStage):
         self.require(self.attacks, self.grid)
         self._bar: Any = None
         self._latest = lru_cache(1)(self.runner)  # one model is in memory at a time
+
+    def check_data(self, dataset: Dataset) -> None:
+        for attack in (attack for attack in self.attacks if attack.channels not in (0, dataset.shape[0])):
+            raise InputError(f"{attack.name} needs images of {attack.channels} channels. Choose another attack.")
 
     def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
         def missing(number: int) -> list[Attack]:
@@ -57,16 +66,30 @@ class AttackStage(EvaluationStage):
         for k in range(len(shards)):
             label = f"{self.name} {name} (seed {seed}), shard {k}"
             estimate = tuple if k else partial(self._estimate, name, seed)
-            yield Unit(label, partial(work, k), needs, partial(lambda k: not missing(k), k), estimate)
+            yield Unit(
+                label,
+                partial(self.guarded, name, partial(work, k)),
+                needs,
+                partial(lambda k: not missing(k), k),
+                estimate,
+            )
 
     def estimate(self, runner: AttackRunner, workload: Workload) -> str:
-        return f"{estimate_attacks(runner, self.attacks, workload)} attacks of a shard"
+        own = [attack for attack in self.attacks if attack.version.startswith(VERSION_PREFIX)]
+        count = estimate_attacks(runner, [attack for attack in self.attacks if attack not in own], workload)
+        unknown = [attack.name for attack in own if any(runner.missing(shard, [attack]) for shard in runner.shards)]
+        workload.add(len(unknown), len(runner.test))
+        return (
+            f"{count} attack{'s' * (count != 1)} of a shard"
+            + f", and {', '.join(unknown)} at an unknown cost" * bool(unknown)
+        )
 
     def run(self) -> Results:
-        total = 0
-        for model in self.models():
-            check_accuracy(runner := self._latest(model.name, model.seed), runner.clean().wrong)
-            total += sum(runner.weight(shard, runner.missing(shard, self.attacks)) for shard in runner.shards)
+        def weight(name: str, seed: int) -> int:
+            check_accuracy(runner := self._latest(name, seed), runner.clean().wrong)
+            return sum(runner.weight(shard, runner.missing(shard, self.attacks)) for shard in runner.shards)
+
+        total = sum(self.guarded(one.name, partial(weight, one.name, one.seed)) or 0 for one in self.models())
         with progress_bar("Attacking", total) as self._bar:
             return super().run()
 
@@ -77,13 +100,13 @@ class AttackStage(EvaluationStage):
 
     def _own(self) -> dict[str, str]:
         versions = {attack.name: attack.version for attack in self.attacks if attack.version.startswith(VERSION_PREFIX)}
-        return self.context.folder.stages.get(self.name, {}).get("own_attacks", {}) | versions
+        return self._earlier.get("own_attacks", {}) | versions
 
     def tabulate(self, values: Sequence[Any]) -> Results:
         models, eps = self.models(), self.grid.eps
         records = [self.measure(self._latest(model.name, model.seed)) for model in models]
         read_as = {model.name: {"random": model.random, **model.about.get("read_as", {})} for model in models}
-        notes = warning_notes(models) + notes_on(records, eps, self.asked, read_as, self.settings.draws)
+        notes = warning_notes(self.context) + notes_on(records, eps, self.asked, read_as, self.settings.draws)
         return tabulate(self.dataset.name, self.settings.norm, eps, records, notes)
 
     def figures(self, result: Results) -> dict[str, bytes]:
@@ -92,7 +115,11 @@ class AttackStage(EvaluationStage):
     def record(self, result: Results) -> dict[str, Any]:
         models = [self.runner(*slot).listed() for slot in self.context.datasets()]
         found = {"models": models, "test": models[0]["test"], "notes": result.notes, "own_attacks": self._own()}
-        return super().record(result) | found
+        return super().record(result) | found | {"transfers": self.context.needs_surrogate}
+
+    def refresh(self) -> Any:
+        self.publish(results := self.tabulate([]))
+        return results
 
     def publish(self, result: Results) -> None:
         """Another stage's files go if they were made with other data, or other weights under the same name."""
@@ -102,7 +129,29 @@ class AttackStage(EvaluationStage):
             if changed or earlier["data"]["name"] != self.dataset.name:
                 log.info("The earlier %s stage was of other weights or data, so its files are removed.", name)
                 folder.withdraw(name)
+        self._warn_of_what_leaves(folder.stages.get(self.name), result)
         super().publish(result)
+
+    def _warn_of_what_leaves(self, earlier: dict[str, Any] | None, result: Results) -> None:
+        """The tables show the last command alone."""
+        if not earlier or earlier["data"]["name"] != self.dataset.name:
+            return
+        then, now = earlier["settings"], self.settings.model_dump(mode="json")
+        names = {model["name"] for model in earlier["models"]} - set(result.clean["model"])
+        seeds = {model["seed"] for model in earlier["models"]} - set(result.clean["seed"])
+        eps = {Fraction(value) for value in earlier["eps"]} - set(self.grid.eps)
+        gone = {
+            "model": names and ", ".join(sorted(names)),
+            "seeds": seeds and f"seeds {', '.join(map(str, sorted(seeds)))}",
+            "norm": then["norm"] != now["norm"] and f"the norm {then['norm']}",
+            "eps": eps and f"ε = {', '.join(f'{float(value):.4g}' for value in sorted(eps))}",
+        }
+        if gone := {flag: words for flag, words in gone.items() if words}:
+            back = {"eps": earlier["eps"], "norm": [then["norm"]], "seeds": then["seeds"]}
+            back["model"] = then["model"] or dict.fromkeys(model["name"] for model in earlier["models"])
+            flags = shlex.join(part for flag in gone for part in (f"--{flag}", ",".join(map(str, back[flag]))))
+            warning = "No longer in the tables: %s. Those results stay stored; to list them again, attack with %s."
+            log.warning(warning, "; ".join(map(str, gone.values())), flags)
 
 
 def estimate_attacks(runner: AttackRunner, attacks: Sequence[Attack], workload: Workload) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.counter import QueryCounter
+from rsbench.attacks.ledger import WORST_CASE
 from rsbench.attacks.registry import ATTACKS
 from rsbench.core.errors import InputError, summary
 from rsbench.core.grid import seven_points
@@ -23,14 +24,17 @@ from rsbench.masking.checks import SIMPLER
 from rsbench.masking.control import CONTROL
 from rsbench.masking.evidence import CONVENTIONAL, Attacked, Evidence
 from rsbench.masking.examination import PATHS, Examiner
-from rsbench.masking.verdict import collapsed, failure, verdict_on
+from rsbench.masking.verdict import collapsed, failure, inconclusive, verdict_on
+from rsbench.models.external.examine import Unfit
 from rsbench.report.audit import Audit, ModelAudit, tabulate_audit
 from rsbench.report.audit_figure import audit_figure
+from rsbench.report.notes import unfinished
 from rsbench.report.statistics import is_collapsed
+from rsbench.report.tables import read_table
 from rsbench.stages.attack import estimate_attacks
 from rsbench.stages.base import EvaluationStage
-from rsbench.stages.context import Context
-from rsbench.stages.preflight import Unexpected, check_accuracy
+from rsbench.stages.context import REFRESH, Context
+from rsbench.stages.preflight import check_accuracy, warning_notes
 from rsbench.stages.runner import AttackRunner
 
 log = logging.getLogger(__name__)
@@ -46,14 +50,16 @@ class AuditStage(EvaluationStage):
     def __init__(self, name: str, context: Context) -> None:
         super().__init__(name, context)
         settings, alone = self.settings, context.command == name
+        earlier = context.folder.stages.get(name, {}) if context.command == REFRESH else {}
         given = self.grid.eps if settings.eps or not alone or "attack" in context.folder.stages else ()
         asked = settings.grid(settings.audit_eps).eps if settings.audit_eps else given
         top = asked[-1] if asked else Fraction(self.grid.norm.default_eps)
         if top not in given[-1:] or sum(eps > 0 for eps in given) < _CURVE:
             self.grid = self.grid.at(*seven_points(Fraction(0), top))
+        self.grid = self.grid.at(*map(Fraction, earlier["eps"])) if earlier else self.grid
         whole_shards = math.ceil(DEFAULT_IMAGES / settings.shard_size) * settings.shard_size
         self.limit = settings.audit_limit or min(whole_shards, settings.limit or whole_shards)
-        context.skips_failures = alone
+        context.skipped_errors = (InputError,) if alone or earlier else (Unfit,)
         if alone or self.applies:
             self.require(AUDIT_ATTACKS, self.grid)
         if alone and not top:
@@ -75,7 +81,7 @@ class AuditStage(EvaluationStage):
         try:
             return _audit(runner)
         except Exception as error:
-            if model.is_competitor or isinstance(error, OSError | Unexpected):
+            if model.is_competitor or isinstance(error, OSError | InputError):
                 raise
             log.debug("The audit of %s failed.", model.name, exc_info=True)
             return ModelAudit(model.name, model.seed, failure(f"It stopped with {summary(error)}"))
@@ -90,14 +96,30 @@ class AuditStage(EvaluationStage):
         failed = [(name, failure(str(error))) for name, error in self.context.failures.items()]
         self._audits = [*values, *(ModelAudit(name, seed, why) for name, why in failed for seed in self.settings.seeds)]
         n = len(self.dataset.test[: self.limit])
-        return tabulate_audit(self.dataset.name, self.settings.norm, self.grid.eps, n, self._audits)
+        records = [audit.evidence.attacked.record for audit in values if audit.evidence]
+        notes = warning_notes(self.context)[len(failed) :] + [
+            f"{one.model}: {note}" for one in records for note in unfinished([one])
+        ]
+        return tabulate_audit(self.dataset.name, self.settings.norm, self.grid.eps, n, self._audits, notes)
+
+    def refresh(self) -> Any:
+        """Its verdicts rest on the ledger, so it runs again if that has changed. Its attacks are all stored."""
+        table = read_table(self.context.folder.path / "audit" / "accuracy.csv")
+        for (name, seed), rows in table[table["attack"] == WORST_CASE].groupby(["model", "seed"]):
+            if (~self.runner(name, seed).read([]).ledger.broken(self.grid.eps)).sum(0).tolist() != [*rows["correct"]]:
+                return self.run()
+        return None
 
     def figures(self, result: Audit) -> dict[str, bytes]:
         return audit_figure(self._audits, self.grid.eps, self.settings.norm)
 
     def record(self, result: Audit) -> dict[str, Any]:
         models = [self.runner(audit.model, audit.seed).listed() for audit in self._audits if audit.evidence]
-        return super().record(result) | {"models": models, "test": models[0]["test"] if models else None}
+        return super().record(result) | {
+            "models": models,
+            "test": models[0]["test"] if models else None,
+            "notes": result.notes,
+        }
 
 
 def _further_runs(runner: AttackRunner) -> list[tuple[AttackRunner, list[Attack]]]:
@@ -143,4 +165,9 @@ def _audit(runner: AttackRunner) -> ModelAudit:
         counter.backwards + sum(run.backwards for run in runs),
         time.perf_counter() - started + sum(run.seconds for run in runs),
     )
-    return ModelAudit(model.name, model.seed, verdict_on(evidence), evidence, cost)
+    verdict = verdict_on(evidence)
+    if error := model.examined and model.examined[1].gradient_error:  # no fault of the model's gradients
+        why = f"PyTorch fails to give the model's gradient ({error}), so PGD stands still."
+        cause = inconclusive("no usable gradient", why, "Mend that, or try --device cpu, and audit it again.")
+        verdict = replace(cause, reported=verdict.reported, corrected=verdict.corrected, checks=verdict.checks)
+    return ModelAudit(model.name, model.seed, verdict, evidence, cost)

@@ -1,7 +1,7 @@
 """The one description of a stage, which local runs, workers, Slurm and ``--dry-run`` all read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -74,10 +74,14 @@ class Stage(ABC):
         return f"{result}\n\nTables and figures are in {folder.path}"
 
     def run(self) -> Any:
-        result = self.tabulate([unit.work() for unit in self.units()])
+        result = self.tabulate([value for unit in [*self.units()] if (value := unit.work()) is not None])
         if self.context.publishes:
             self.publish(result)
         return result
+
+    def refresh(self) -> Any:
+        """Brings its published files up to date with the ledger, which other stages add to. It attacks nothing."""
+        return None
 
     def publish(self, result: Any) -> None:
         record, files, folder = self.record(result), self.files(result), self.context.folder
@@ -143,6 +147,8 @@ class EvaluationStage(Stage):
             self.check_data(dataset)
         _ = context.external_surrogate
         add_warnings(context, self.limit)
+        for model in filter(None, (*context.externals, context.external_surrogate)):
+            self.guarded(model.name, partial(context.identify, model))
 
     @property
     def dataset(self) -> Dataset:
@@ -162,7 +168,16 @@ class EvaluationStage(Stage):
 
     def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
         label, estimate = f"{self.name} {name} (seed {seed})", partial(self._estimate, name, seed)
-        yield Unit(label, lambda: self.measure(self.runner(name, seed)), needs, estimate=estimate)
+        yield Unit(
+            label, partial(self.guarded, name, lambda: self.measure(self.runner(name, seed))), needs, estimate=estimate
+        )
+
+    def guarded(self, name: str, work: Callable[[], Any]) -> Any:
+        """None if this model fails, now or earlier, while others go on."""
+        try:
+            return None if name in self.context.failures else work()
+        except Exception as error:
+            return self.context.leave_out(name, error)
 
     def _estimate(self, name: str, seed: int) -> Iterator[CostEstimate]:
         runner = self.runner(name, seed)

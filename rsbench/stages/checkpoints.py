@@ -120,7 +120,8 @@ class CheckpointCache:
             settings.weight_decay,
             settings.augment or default_augmentation(dataset.shape),
             settings.optimiser,
-            settings.bfloat16,
+            # Off CUDA, False is the default, and must have the default's key.
+            settings.bfloat16 if device.type == "cuda" else settings.bfloat16 or None,
         )
 
     def check(self, name: str) -> None:

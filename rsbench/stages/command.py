@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,15 +17,15 @@ from rsbench.execution.estimate import DryRun, dry_run
 from rsbench.execution.executors import Local, Slurm, workers_of
 from rsbench.execution.units import TABLES, dispatch, waves
 from rsbench.report.paper.merge import REPORTED, write_report
-from rsbench.report.tables import Results
 from rsbench.stages import RUN, STAGES, stage_type
-from rsbench.stages.attack import AttackStage
 from rsbench.stages.base import EvaluationStage, Stage
-from rsbench.stages.context import Context
+from rsbench.stages.context import REFRESH, Context
+from rsbench.stages.preflight import add_warnings
 from rsbench.storage.folder import STUDY
 from rsbench.storage.store import Store
 
 log = logging.getLogger(__name__)
+_CHECKED_WHEN_SPREAD, _CHECKED_WHEN_DRY = 1000, 32  # test samples; the first on the submitting machine's CPU
 Place = str | Path | None
 
 
@@ -51,6 +52,7 @@ def plan(context: Context) -> list[Stage]:
     stages = [stage for name in names if (stage := stage_type(name)(name, context)).applies or command != RUN]
     if context.chooses_sets and not context.needs_budget:
         stages.insert(0, stage_type("budget")("budget", context))
+    context.limit = max([0, *(stage.limit or math.inf for stage in stages if isinstance(stage, EvaluationStage))])
     for stage in stages:
         context.planned += stage.units()
     return stages
@@ -62,47 +64,47 @@ def run_here(context: Context, remember: bool = True) -> Any:
         stage.check()
     if remember:
         context.request.remember()
+    context.record_identities()
     results = {stage.name: stage.run() for stage in stages}
-    if context.command == RUN:
-        attack = next(stage for stage in stages if isinstance(stage, AttackStage))
-        return replace(_with_new_breaks(attack), audit=results.get("audit"), uncertainty=results["uncertainty"])
-    if context.publishes and context.command not in ("attack", "train") and isinstance(stages[-1], EvaluationStage):
-        _update_attack_tables(context)
+    if context.command == RUN:  # the later stages have added to the ledger
+        attack = next(stage for stage in stages if stage.name == "attack")
+        return replace(attack.refresh(), audit=results.get("audit"), uncertainty=results["uncertainty"])
+    for name in [*context.folder.stages] if context.publishes and context.command not in ("budget", "train") else ():
+        if name != context.command and name in STAGES and stage_type(name).refresh is not Stage.refresh:
+            _refresh(name, context)
     return results[context.command]
 
 
-def _with_new_breaks(stage: AttackStage) -> Results:
-    """Later stages add to the ledger, so the attack stage's tables are made again. Nothing is attacked."""
-    stage.publish(results := stage.tabulate([]))
-    return results
-
-
-def _update_attack_tables(context: Context) -> None:
-    """With the settings that made them, if one of their models has just been measured."""
-    earlier = context.folder.stages.get("attack", {"models": []})
+def _refresh(name: str, context: Context) -> None:
+    """With the settings that made that stage's files, if one of its models has just been attacked."""
+    earlier, own, request = context.folder.stages[name], context.settings, copy.copy(context.request)
     if not {old["key"] for old in earlier["models"]} & {context.model(*slot).key for slot in context.datasets()}:
         return
-    given = {name: value for name, value in earlier["settings"].items() if value is not None}
-    request, own = copy.copy(context.request), context.settings
-    request.settings = checked_settings(given | {"data_root": own.data_root, "cache": own.cache, "device": own.device})
+    given = {key: value for key, value in earlier["settings"].items() if value is not None}
+    here = {"data_root": own.data_root, "cache": own.cache, "device": own.device, "bfloat16": own.bfloat16}
     try:
-        other = copy.copy(context) if context.in_memory else Context(RUN, request)
-        other.settings, other.is_dry, other.cache = request.settings, True, context.cache
-        stage = AttackStage("attack", other, only_tables=True)
-        listed = [(model.key, model.seed, stage.runner(model.name, model.seed).register()) for model in stage.models()]
-        if listed != [(old["key"], old["seed"], old.get("test", earlier["test"])) for old in earlier["models"]]:
+        request.settings = checked_settings(given | here)
+        other = copy.copy(context) if context.in_memory else Context(REFRESH, request)
+        other.command, other.settings, other.is_dry, other.cache = REFRESH, request.settings, True, context.cache
+        other.known_keys = context.known_keys
+        stage = stage_type(name)(name, other)
+        other.limit = stage.limit or math.inf
+        add_warnings(other, stage.limit)
+        found = {(model.key, model.seed, stage.runner(model.name, model.seed).register()) for model in stage.models()}
+        if not found >= {(old["key"], old["seed"], old.get("test", earlier["test"])) for old in earlier["models"]}:
             raise InputError("Their models or data have changed.")
-        _with_new_breaks(stage)
+        stage.refresh()
     except InputError as error:
-        log.warning("The tables of 'rsbench attack' may lack breaks that were just found. %s Run it again.", error)
+        log.warning("The tables of 'rsbench %s' may lack breaks that were just found. %s Run it again.", name, error)
 
 
-def _job(command: str, settings: Mapping[str, Any], out: Path, store: Path, label: str) -> Any:
+def _job(command: str, settings: Mapping[str, Any], out: Path, store: Path, keys: dict[str, str], label: str) -> Any:
     """The last job runs the whole command, finds its work stored, and writes the tables."""
     log.info("This job is: %s.", label)
     for name in STAGES:
         stage_type(name)
     context = Context(command, Request(settings, out, None, True, Store(store)))
+    context.known_keys = keys
     if label == TABLES:
         return run_here(context, remember=False)
     plan(context)
@@ -121,12 +123,14 @@ def execute(command: str, request: Request, cache: Path | None = None) -> Any:
             raise InputError(
                 "Workers cannot be given a Python function. Name it as FILE.py:function, or use one worker."
             )
+        context.is_dry, context.most_checked = True, _CHECKED_WHEN_SPREAD
         for stage in plan(context):
             stage.check()
         executor = (Slurm if settings.executor == "slurm" else Local)(settings, folder.path)
         request.remember()
+        context.record_identities()
         given = request.combinations[0].settings | {"cache": str(context.cache and context.cache.absolute())}
-        job = partial(_job, command, given, folder.path.absolute(), folder.store.root.absolute())
+        job = partial(_job, command, given, folder.path.absolute(), folder.store.root.absolute(), context.known_keys)
         result = dispatch(context.planned, job, executor)
     had_report = (folder.path / "report.html").exists()
     if command == RUN or (command in REPORTED and had_report):  # none is left out of date, or gains images
@@ -136,6 +140,6 @@ def execute(command: str, request: Request, cache: Path | None = None) -> Any:
 
 def estimate(command: str, request: Request) -> DryRun:
     context = Context(command, request, "cpu" if request.settings.executor == "slurm" else None)
-    context.is_dry, context.cache = True, None
+    context.is_dry, context.cache, context.most_checked = True, None, _CHECKED_WHEN_DRY
     stages = plan(context)
     return dry_run([cost for wave in waves(context.planned) for unit in wave for cost in unit.estimate()], len(stages))

@@ -5,15 +5,16 @@ A stage says what it needs when it is made. All else here is loaded on first use
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+from rsbench.attacks.deployed import DeployedModel
 from rsbench.config.request import Request
 from rsbench.config.settings import check_kind
 from rsbench.core.compute import Batcher, default_batch_size, resolve_device
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.focal_sets import FocalSets
 from rsbench.data.dataset import Dataset, Split, View
 from rsbench.data.load import load_dataset
@@ -25,19 +26,26 @@ from rsbench.models.competitor import Role
 from rsbench.models.external.factory import FORMS, is_external, row_name
 from rsbench.models.external.hubs import timm_framing
 from rsbench.models.registry import default_names, registry_with
-from rsbench.stages import external
+from rsbench.stages import external, identity
 from rsbench.stages.budgeter import Budgeter
 from rsbench.stages.checkpoints import CheckpointCache, competitor_options
 from rsbench.stages.handles import ModelHandle, trained
+from rsbench.storage import keys
 
 log = logging.getLogger(__name__)
 SURROGATE = "surrogate"
+REFRESH = "refresh"
+"""The command of a context that only brings an earlier stage's files up to date."""
 
 
 class Context:
     needs_budget = needs_surrogate = False
-    skips_failures = False
-    """Whether a user's model that cannot be loaded is noted in ``failures`` and left out."""
+    skipped_errors: tuple[type[InputError], ...] = ()
+    """A user's model that cannot be loaded for one of these is noted in ``failures`` and left out."""
+    limit: float = 0
+    """The most test samples that any stage uses."""
+    most_checked: int | None = None
+    """The samples on which users' models are compared with the store's records, if not all."""
     is_dry = False
     """Whether nothing may be trained. A model that is not stored then has random weights and an empty key."""
     publishes, has_warned = True, False
@@ -66,6 +74,9 @@ class Context:
         self.competitors = [name for name in names if name in registry]
         self.cache: Path | None = Path(settings.cache or self.folder.path / "cache")
         self.failures: dict[str, InputError] = {}
+        self.known_keys: dict[str, str] = {}
+        """The keys that `identify` has found, which workers are told."""
+        self._unrecorded: list[Callable[[], None]] = []
         self.planned: list[Unit] = []
         self.estimated: set[object] = set()
         """The work that a dry run has counted, since two stages may share some."""
@@ -133,7 +144,9 @@ class Context:
             try:
                 found += external.load(config, self.settings, self._viewed, self.device)
             except InputError as error:
-                if not self.skips_failures or len(self.failures) + 1 == len(configs) + len(self.competitors):
+                if not isinstance(error, self.skipped_errors) or len(self.failures) + 1 == len(configs) + len(
+                    self.competitors
+                ):
                     raise
                 log.warning("%s is left out. %s", config.name, error)
                 self.failures[str(config.name)] = error
@@ -166,8 +179,40 @@ class Context:
             model = self._trained(Role(name, name), seed)
         else:
             model = next(one for one in self.externals if (one.name, one.seed) == (name, seed))
-        role = self.surrogate_role(name)
-        return replace(model, surrogate=self._trained(role, seed) if role else self.external_surrogate)
+        role, given = self.surrogate_role(name), self.external_surrogate
+        surrogate = self._trained(role, seed) if role else given and self.identify(given)
+        return replace(self.identify(model), surrogate=surrogate)
+
+    def identify(self, model: ModelHandle) -> ModelHandle:
+        """A user's model with the key of its stored results."""
+        if not (model.examined and self.publishes) or (self.is_dry and not self.store.root.exists()):
+            return model
+        namespace = keys.of_behaviours(*model.examined)
+        name = f"{namespace}/{model.name}/{model is self.external_surrogate}"
+        if name not in self.known_keys:
+            n, size = int(min(self.limit, len(model.dataset.test))), self.settings.shard_size
+            test = model.dataset.test[: n : -(-n // (self.most_checked or n))]
+            deployed = DeployedModel(model.load(), 1, self.batcher)
+            behaviour, answers = identity.behaviour_of(model.examined[1], deployed, test, self.device)
+            shards = [self.test_part(model.dataset, start, min(start + size, n)) for start in range(0, n, size)]
+            is_new = len(test) == n and identity.contradicts(self.store, model.key, shards, answers)
+            key = self.known_keys[name] = identity.identify(
+                self.store, namespace, behaviour, None if is_new else model.key
+            )
+            self._unrecorded.append(partial(identity.record, self.store, namespace, behaviour, key))
+        return replace(model, key=self.known_keys[name])
+
+    def record_identities(self) -> None:
+        while self._unrecorded:
+            self._unrecorded.pop()()
+
+    def leave_out(self, name: str, error: Exception) -> None:
+        """A user's model that raises does not stop the others. Bad input, and a fault of the machine, stop all."""
+        others = [model for model in self.externals if model.name != name]
+        if name in self.competitors or isinstance(error, InputError | OSError) or not (others or self.competitors):
+            raise error
+        log.warning("%s is left out.", name, exc_info=error)
+        self.failures[name], self.externals = InputError(f"It stopped with {summary(error)}."), others
 
     def _trained(self, role: Role, seed: int) -> ModelHandle:
         if (role, seed) not in self._handles:

@@ -88,12 +88,12 @@ def spec_of(own: InputsAndOutputs, dataset: Dataset, made: Built | None = None) 
 
 
 def built(config: ExternalModelConfig, weights: str | None, device: torch.device) -> tuple[Built, str | None]:
-    """The model in eval mode on the device, and where in the file its weights were."""
+    """The model on the device, and where in the file its weights were."""
     made = build(config.factory, weights is None, config.arguments)
     if config.weights_key and not weights:
         raise InputError("--weights-key names a part of a checkpoint. Give that as --weights.")
     place = load_weights(made.module, Path(weights), config.weights_key) if weights else None
-    made.module.to(device).eval()
+    made.module.to(device)
     return made, place
 
 
@@ -111,7 +111,7 @@ def load(
         handle = from_module(name, made.module, spec_of(config, dataset, made), made.source, dataset, device)
         about = {"factory": config.factory, "arguments": config.arguments, "weights_file": weights}
         about |= {"weights_key": config.weights_key, "weights_under": place, **handle.about}
-        settled = made.framing is not None and not (weights or config.mean or config.std)
+        settled = made.framing is not None and made.mean is not None and not (weights or config.mean or config.std)
         handle = replace(handle, about=about, expected=config.expect_clean, knows_normalisation=settled)
         found += [replace(handle, seed=seed) for seed in seeds]
     return found

@@ -13,7 +13,7 @@ from rsbench.core.classifier import Classifier
 from rsbench.core.errors import InputError
 from rsbench.data.dataset import Dataset, as_pixels
 from rsbench.models.competitor import Role
-from rsbench.models.external.examine import examine
+from rsbench.models.external.examine import Examined, examine
 from rsbench.models.external.spec import ModelSpec
 from rsbench.stages.checkpoints import CheckpointCache
 from rsbench.storage import keys
@@ -40,6 +40,9 @@ class ModelHandle:
     knows_normalisation: bool = False
     notes: Sequence[tuple[int, str, float]] = ()
     """From its training: (epochs done, metric, value)."""
+    warnings: tuple[str, ...] = ()
+    examined: tuple[str, Examined] | None = field(default=None, repr=False)
+    """Of a user's model: (a hash of its code, what was found out about it)."""
 
     @property
     def is_competitor(self) -> bool:
@@ -75,14 +78,26 @@ def from_module(
     log.info("Reading %s as: %s%s.", name, f"images {images}; " if images else "", _in_words(seen.found))
     key = keys.external_model(source, seen)
     about = {"weights": seen.weights, "read_as": seen.found} | ({"images": images} if images else {})
-    return ModelHandle(name, 0, key, seen.model.random, about, lambda: seen.model, dataset)
+    return ModelHandle(
+        name,
+        0,
+        key,
+        seen.model.random,
+        about,
+        lambda: seen.model,
+        dataset,
+        warnings=seen.notes,
+        examined=(source, seen),
+    )
 
 
 def _check_classes(name: str, outputs: int, dataset: Dataset) -> None:
     n = len(dataset.test)
     shapes = f"{name} gives outputs of shape {(n, outputs)}, but {dataset.name} needs {(n, dataset.n_classes)}"
     if outputs < dataset.n_classes:
-        raise InputError(f"{shapes}. Check that the model was trained on these classes, numbered from 0.")
+        raise InputError(
+            f"{shapes}. Check that the model was trained on these classes, and that the labels count from 0."
+        )
     if outputs > dataset.n_classes and dataset.declared_classes:
         raise InputError(
             f"{shapes}. Name the class of each output in a file, and give it as --classes. If the outputs are of "

@@ -18,8 +18,8 @@ from rsbench.core.focal_sets import FocalSets
 from rsbench.data.arrays import checked_images, checked_labels
 from rsbench.data.dataset import Dataset, Split
 from rsbench.data.unlabelled import fitted, without_labels
+from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
-from rsbench.models.external.wrapper import borrowed
 from rsbench.stages.command import run_here
 from rsbench.stages.context import Context
 from rsbench.stages.external import spec_of
@@ -61,6 +61,8 @@ def run_in_memory(command: str, model: nn.Module, x: Array, y: Array, eps: Any, 
         context.ood = [fitted(str(key), without_labels(_images(images, key)), dataset.shape) for key, images in sets]
 
         def enter(label: str, module: nn.Module, spec: ModelSpec) -> ModelHandle:
+            if device_of(module).type != device.type and [*module.parameters()]:
+                raise InputError(f"The model is on {device}, and {label} on {device_of(module)}. Move one of them.")
             stack.enter_context(borrowed(module))
             return from_module(label, module, spec, type(module).__qualname__, dataset, device)
 

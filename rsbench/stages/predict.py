@@ -32,8 +32,11 @@ def predict_files(request: Request, files: Sequence[Path]) -> pd.DataFrame:
     for dataset in set(context.datasets().values()):
         images[dataset] = files_split([*map(str, files)], [0] * len(files), dataset.file_decoder)
         _ = images[dataset].fingerprint, stage.validation(dataset)
+    context.limit = stage.limit
     add_warnings(context, stage.limit)
     request.remember()
+    stage.models()
+    context.record_identities()
     for (name, seed), dataset in context.datasets().items():
         scorer = stage.scorer(runner := stage.runner(name, seed))
         raw, scores = scorer.scores.read(scorer.names, *runner.pixels(images[dataset]))

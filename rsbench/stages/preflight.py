@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +12,6 @@ from rsbench.core.errors import InputError
 from rsbench.models.external.presets import better_normalisation
 from rsbench.models.external.wrapper import Wrapped
 from rsbench.stages.context import Context
-from rsbench.stages.handles import ModelHandle
 from rsbench.stages.runner import AttackRunner
 
 log = logging.getLogger(__name__)
@@ -21,16 +19,12 @@ _ROUNDING = 0.005  # of a published accuracy, and what another JPEG decoder does
 _DEVIATIONS = 3
 
 
-class Unexpected(InputError):
-    """A clean accuracy is not the one that the user stated."""
-
-
 def add_warnings(context: Context, limit: int | None) -> None:
     """Says what looks wrong with the data, or with the way in which a user's model is fed."""
     if context.has_warned:
         return
     context.has_warned, warnings = True, {}
-    for note in {dataset.note for dataset in context.datasets().values()} - {""}:
+    for note in _data_notes(context):
         log.warning("%s", note)
     for handle in {handle.key: handle for handle in context.externals if not handle.knows_normalisation}.values():
         if isinstance(model := handle.load(), Wrapped):
@@ -38,8 +32,8 @@ def add_warnings(context: Context, limit: int | None) -> None:
             find = partial(better_normalisation, model, handle.dataset.test[:limit], context.device, context.batcher)
             if warning := unless_it_fails(find):
                 log.warning("%s: %s", handle.name, warning)
-                warnings[handle.key] = {"warning": warning}
-    context.externals = [replace(one, about=one.about | warnings.get(one.key, {})) for one in context.externals]
+                warnings[handle.key] = (warning,)
+    context.externals = [replace(one, warnings=one.warnings + warnings.get(one.key, ())) for one in context.externals]
 
 
 def check_accuracy(runner: AttackRunner, wrong: np.ndarray) -> None:
@@ -52,11 +46,24 @@ def check_accuracy(runner: AttackRunner, wrong: np.ndarray) -> None:
     n, total = len(runner.test), len(runner.dataset.test)
     allowed = _ROUNDING + _DEVIATIONS * math.sqrt(expected * (1 - expected) / n * (1 - n / total))
     if abs(accuracy - expected) > allowed:
-        raise Unexpected(
+        raise InputError(
             f"{model.name} is {accuracy:.2%} right on {n} clean samples, but --expect-clean says {expected:.2%} "
             f"(± {allowed:.2%}). Check the weights, --mean and --std, --resize and --crop, and the order of classes."
         )
 
 
-def warning_notes(models: Sequence[ModelHandle]) -> list[str]:
-    return sorted({f"{one.name}: {one.about['warning']}" for one in models if "warning" in one.about})
+def _data_notes(context: Context) -> list[str]:
+    notes = {dataset.note for dataset in context.datasets().values()}
+    if any(model.dataset.was_unsplit and model.dataset.decoder for model in context.externals):
+        notes.add(
+            "Since competitors are trained on this folder, every model is tested only on the part that is held out. "
+            "Attack your own model by itself to test it on all the images."
+        )
+    return sorted(notes - {""})
+
+
+def warning_notes(context: Context) -> list[str]:
+    """What every stage's tables must say of the data and of the users' models."""
+    own = {f"{model.name}: {warning}" for model in context.externals for warning in model.warnings}
+    failed = [f"{name} is left out. {error}" for name, error in context.failures.items()]
+    return [*failed, *_data_notes(context), *sorted(own)]

@@ -84,7 +84,7 @@ class AttackRunner:
 
     def _clean(self, shard: Shard) -> Entry:
         def predict() -> tuple[Card, dict[str, Tensor]]:
-            log_probs = self.deployed.log_probs(self.pixels(shard.split)[0])
+            log_probs = self.deployed.clean_log_probs(self.pixels(shard.split)[0])
             return {"nan_outputs": int(log_probs.isnan().any(1).sum())}, {"predictions": decide(log_probs)}
 
         return self.store.get_or_put(f"{keys.RESULTS}/{self.subject(shard)}", keys.CLEAN, predict)

@@ -26,7 +26,7 @@ from rsbench.uq.attack import ScoreAttack
 from rsbench.uq.goals import UNCOVERED, WRONG_AND_ACCEPTED, Aim, ScoreGoal
 from rsbench.uq.mahalanobis import MAX_SAMPLES, Gaussians, fit_gaussians
 from rsbench.uq.record import Cost, ScoreRecord, Thresholds, fit_thresholds
-from rsbench.uq.scores import ScoreFunction, obstacles
+from rsbench.uq.scores import ScoreFunction, feature_layer, obstacles
 
 Made = tuple[dict[str, Any], dict[str, Tensor]]
 
@@ -40,6 +40,7 @@ class Scorer:
         self._attacks: list[dict[str, str]] = []
         model, probe = runner.deployed.model, runner.deployed.probe
         assert probe is not None
+        self._layer, self._ran_last = feature_layer(model, probe)
         offered = obstacles(model, probe, runner.settings.draws)
         if not offered["mahalanobis"] and references.train is None:
             offered["mahalanobis"] = "it is fitted on a training split, and the data has none"
@@ -65,17 +66,19 @@ class Scorer:
         check_shape("training", train, self.runner.dataset)
 
         def fit() -> Made:
-            features = extract(ScoreFunction(self.runner.deployed).features, train, context.device, context.batcher)
+            function = ScoreFunction(self.runner.deployed, layer=self._layer)
+            features = extract(function.features, train, context.device, context.batcher)
             finite = features.isfinite().all(1)
             found = fit_gaussians(features[finite], train.labels[finite])
             return {}, {"whitening": found.whitening, "centres": found.centres}
 
-        entry = self.store.get_or_put(self._namespace, key := keys.gaussians(self.runner.draws, train.fingerprint), fit)
+        key = keys.gaussians(self.runner.draws, train.fingerprint, None if self._ran_last else self._layer)
+        entry = self.store.get_or_put(self._namespace, key, fit)
         return key, entry.card["sha256"], Gaussians(entry.tensors["whitening"], entry.tensors["centres"])
 
     @cached_property
     def scores(self) -> ScoreFunction:
-        return ScoreFunction(self.runner.deployed, self._fitted[2])
+        return ScoreFunction(self.runner.deployed, self._fitted[2], self._layer)
 
     def clean(self, split: Split, tables: bool = False) -> dict[str, np.ndarray]:
         """``scores`` [n, S], ``predictions`` and the labels' nonconformity ``misfit`` [n, K].
@@ -94,7 +97,9 @@ class Scorer:
     def _read(self, split: Split, tables: bool) -> Made:
         scores, deployed, started = self.scores, self.runner.deployed, time.perf_counter()
         deployed.passes = 0, 0
-        raw, values = scores.read(self.names, *self.runner.pixels(split))
+        x, labels = self.runner.pixels(split)
+        raw, values = scores.read(self.names, x, labels)
+        deployed.check_clean(x, raw)
         log_probs = deployed.model.log_probs(raw)
         misfits = torch.stack(list(deployed.model.nonconformity(raw).values()), dim=1).nan_to_num(1.0).cpu()
         misfit = misfits[torch.arange(len(split)), :, split.labels]
@@ -157,7 +162,7 @@ class Scorer:
     def file_evidence(self, record: ScoreRecord) -> str:
         """Stores what the tables were made from, and where its witnesses are. Gives the key."""
         card, arrays = record.packed()
-        card |= {"attacks": self._attacks, "gaussians": self._fitted[0]}
+        card |= {"attacks": self._attacks, "gaussians": self._fitted[0], "layer": self._layer}
         tensors = {name: torch.tensor(array) for name, array in arrays.items()}
         self.store.get_or_put(self._witnesses, key := digest([card, tensors]), lambda: (card, tensors))
         return key

@@ -1,5 +1,6 @@
 """``rsbench train``."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,11 +8,14 @@ import pandas as pd
 
 from rsbench.core.errors import InputError
 from rsbench.execution.units import Unit
+from rsbench.report.notes import lost_classes
 from rsbench.report.tables import clean_table, csv_bytes
 from rsbench.stages.base import EvaluationStage, Stage
 from rsbench.stages.context import Context
 from rsbench.stages.runner import AttackRunner
 from rsbench.storage.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 class TrainStage(EvaluationStage):
@@ -21,7 +25,10 @@ class TrainStage(EvaluationStage):
             raise InputError(f"rsbench trains only its competitors. Give --model one of {', '.join(context.registry)}.")
         context.externals = []
 
-    check = Stage.check
+    def check(self) -> None:
+        Stage.check(self)
+        if self.dataset.note:
+            log.warning(self.dataset.note)
 
     def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
         yield from needs
@@ -30,7 +37,11 @@ class TrainStage(EvaluationStage):
         return runner.clean()
 
     def tabulate(self, values: Sequence[Any]) -> pd.DataFrame:
-        return clean_table(self.dataset.name, [self.measure(self.runner(*slot)) for slot in self.context.datasets()])
+        records = [self.measure(self.runner(*slot)) for slot in self.context.datasets()]
+        for record in records:
+            for note in lost_classes([record]):
+                log.warning("%s: %s", record.model, note)
+        return clean_table(self.dataset.name, records)
 
     def files(self, result: pd.DataFrame) -> dict[str, bytes]:
         notes = sorted((model.name, model.seed, *note) for model in self.models() for note in model.notes)

@@ -131,8 +131,8 @@ class UncertaintyStage(EvaluationStage):
         return f"{len(names)} scores at {len(self.grid)} ε"
 
     def tabulate(self, values: Sequence[ScoreRecord]) -> Uncertainty:
-        self._records = values
-        notes = warning_notes(self.models()) + [one.note for one in self.ood(self.dataset) if one.note]
+        self._records = values = [record for record in values if record.model not in self.context.failures]
+        notes = warning_notes(self.context) + [one.note for one in self.ood(self.dataset) if one.note]
         return tabulate_uncertainty(self.dataset.name, self.settings, self.grid.eps, values, notes)
 
     def figures(self, result: Uncertainty) -> dict[str, bytes]:

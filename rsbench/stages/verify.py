@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -24,8 +25,8 @@ from rsbench.core.errors import InputError
 from rsbench.data.dataset import Split, as_pixels
 from rsbench.models.external.examine import examine
 from rsbench.models.external.factory import row_name
+from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
-from rsbench.models.external.wrapper import borrowed
 from rsbench.report.claims import BORDER, Verification, settle
 from rsbench.stages import external
 from rsbench.stages.checkpoints import restore
@@ -61,7 +62,8 @@ def verify(
         raise InputError(f"{folder.path} holds no saved adversarial examples. {_SAVE}")
     place = device_of(model) if isinstance(model, nn.Module) else resolve_device(device)
     claims = []
-    problems: list[str] = []
+    changed = [file for name in folder.stages for file in folder.changed(name) if file.endswith(".csv")]
+    problems = [f"{file} is gone, cut off or changed. Repeat the command that wrote it." for file in changed]
     for name, stage in sorted(stages.items()):
         checker = _Checker(folder.store, stage, place, Batcher(batch_size), str(competitor or ""))
         found: list[Any] = []
@@ -78,7 +80,8 @@ def verify(
         if name == "uncertainty":
             settled = check_tables(folder.path, found, checker.grid(stage["eps"]), checker.problems)
         else:
-            settled = settle(folder.path / _TABLES[name], found, checker.problems)
+            follows_ledger = name == "attack" or "checksums" in stage  # in format 1 an audit did not
+            settled = settle(folder.path / _TABLES[name], found, checker.problems, follows_ledger)
         claims.append(settled.claims.assign(stage=name))
         problems += settled.problems
     return Verification(pd.concat(claims, ignore_index=True), tuple(dict.fromkeys(problems)))
@@ -136,7 +139,10 @@ class _Checker:
         return external.rebuilt(listed, spec, str(file) if file else None, self.device)
 
     def evidence(self, listed: dict[str, Any], model: DeployedModel) -> Iterator[pd.DataFrame]:
-        """Rows of (model, seed, attack, index, label, eps, status, lead): each clean image, then each witness."""
+        """Rows of (model, seed, attack, index, label, eps, status, lead, sole): each clean image, then each witness.
+
+        ``sole`` says that its attack ran with one set of settings only, which are therefore those of the tables.
+        """
         shards, who = self._shards(listed), {"model": listed["name"], "seed": listed["seed"]}
         starts = np.cumsum([0, *(len(shard["index"]) for shard in shards[:-1])])
         own = zip(listed["subjects"], (shard["images"] for shard in shards), starts, strict=True)
@@ -145,17 +151,22 @@ class _Checker:
             x, labels = self._clean(images)
             index = indices.reindex(range(start, start + len(x)), fill_value=-1).to_numpy()
             samples = pd.DataFrame({"index": index, "label": labels})
-            yield samples.assign(**who, attack="", eps=0.0, **_weigh(model, x, labels, torch.ones(len(x)) > 0, ""))
+            yield samples.assign(
+                **who, attack="", eps=0.0, sole=True, **_weigh(model, x, labels, torch.ones(len(x)) > 0, "")
+            )
             namespace = keys.of_subject(keys.WITNESSES, subject, self.stage["settings"]["norm"], listed["seed"])
-            for key in self.store.list_keys(namespace):
-                if (entry := self.store.get(namespace, key)) is None:
+            entries = {key: self.store.get(namespace, key) for key in self.store.list_keys(namespace)}
+            runs = Counter(entry.card["attack"] for entry in entries.values() if entry)
+            for key, entry in entries.items():
+                if entry is None:
                     self.problems += [f"The witnesses in {self.store.root / namespace / key}.safetensors were changed."]
                 elif len(rows := entry.tensors["rows"]):
                     grid, levels, attack = self.grid(entry.card["eps"]), entry.tensors["levels"], entry.card["attack"]
                     points = entry.tensors["points"].to(self.device)
                     found = _weigh(model, points, labels[rows], grid.contains(points, x[rows], levels).cpu(), attack)
                     eps = np.array(grid.eps, float)[levels.numpy()]
-                    yield samples.iloc[rows.numpy()].assign(**who, attack=attack, eps=eps, **found)
+                    sole = runs[attack] == 1 and subject in listed["subjects"]
+                    yield samples.iloc[rows.numpy()].assign(**who, attack=attack, eps=eps, sole=sole, **found)
 
 
 def _weigh(model: DeployedModel, points: Tensor, labels: Tensor, inside: Tensor, attack: str) -> dict[str, np.ndarray]:

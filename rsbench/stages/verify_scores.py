@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.deployed import DeployedModel
+from rsbench.attacks.repair.taps import Tap
 from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import rival_margin
 from rsbench.core.errors import summary
@@ -37,7 +38,8 @@ def check_scores(store: Store, listed: dict[str, Any], model: DeployedModel, gri
     evidence = store.require(witnesses, listed["evidence"])
     card, arrays = evidence.card, {name: tensor.numpy() for name, tensor in evidence.tensors.items()}
     record = ScoreRecord.unpacked(listed["name"], listed["seed"], card, arrays)
-    function = ScoreFunction(model, card["gaussians"] and Gaussians(**store.require(scores, card["gaussians"]).tensors))
+    gaussians = card["gaussians"] and Gaussians(**store.require(scores, card["gaussians"]).tensors)
+    function = ScoreFunction(model, gaussians, card["layer"] and Tap(*card["layer"]))
     done, claims = Counter[str](), []
     for attack in card["attacks"]:  # one for each shard
         aim, saved = goals.AIMS[attack["aim"]], store.require(witnesses, attack["key"])

@@ -1,8 +1,11 @@
 """A run folder: its store, its files, and the manifest of what made them."""
 
+import codecs
+import hashlib
 import logging
 import os
 import platform
+import re
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -14,10 +17,19 @@ from rsbench.storage.files import json_bytes, read_versioned, write_atomically
 from rsbench.storage.store import Store
 
 log = logging.getLogger(__name__)
-FOLDER_FORMAT = 1
+FOLDER_FORMAT = 2
 STUDY = "study"
 _PACKAGES = ("torch", "torchvision", "numpy", "pandas", "scikit-learn", "umap-learn", "timm", "transformers")
+_FRACTION = re.compile(rb"\b\d+(\.\d+([eE][+-]?\d+)?|[eE][+-]\d+)")
 _REMEDY = "Choose another --out, or remove that file; finished work in store/ stays usable."
+
+
+def _checksum(name: str, content: bytes) -> str:
+    """A table keeps it when a spreadsheet saves it again, with other line ends, quotes and digits."""
+    if name.endswith(".csv"):
+        content = content.removeprefix(codecs.BOM_UTF8).translate(None, b'"\r').rstrip(b"\n")
+        content = _FRACTION.sub(lambda number: b"%.6g" % float(number[0]), content)
+    return hashlib.sha256(content).hexdigest()
 
 
 class RunFolder:
@@ -52,10 +64,22 @@ class RunFolder:
         self.store.claim()
         self.stages = self.read("manifest.json").get("stages", {})  # another command may have just ended
 
+    def changed(self, stage: str) -> list[str]:
+        """Its files that are gone, or not as they were written. In format 1 only a table's cut-off line shows."""
+        sums = self.stages[stage].get("checksums", {})
+
+        def is_intact(name: str) -> bool:
+            content = (self.path / name).read_bytes()
+            if name in sums:
+                return _checksum(name, content) == sums[name]
+            return not name.endswith(".csv") or content.endswith(b"\n")
+
+        return [name for name in self.stages[stage]["files"] if not ((self.path / name).is_file() and is_intact(name))]
+
     def holds(self, stage: str, record: Mapping[str, Any], files: Mapping[str, bytes]) -> bool:
         """Whether the stage's files are all here, and were published with this record and these among them."""
         earlier = self.stages.get(stage, {})
-        whole = earlier and all((self.path / name).is_file() for name in (*earlier["files"], *files))
+        whole = earlier and not self.changed(stage) and all((self.path / name).is_file() for name in files)
         same = whole and json_bytes(record) == json_bytes({name: earlier.get(name) for name in record})
         return bool(same and all((self.path / name).read_bytes() == content for name, content in files.items()))
 
@@ -68,7 +92,9 @@ class RunFolder:
         versions = {"rsbench": VERSION, "python": platform.python_version()}
         versions |= {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
         names = self.stages[stage]["files"] if files is None else sorted(files)
-        made = {**record, "packages": versions, "files": names}
+        written = files or {name: (self.path / name).read_bytes() for name in names}
+        sums = {name: _checksum(name, written[name]) for name in names}
+        made = {**record, "packages": versions, "files": names, "checksums": sums}
         # A folder shows a grid or a single run, never one's tables beside the other's.
         replaced = {name: old for name, old in self.stages.items() if name == stage or STUDY in (name, stage)}
         stages = {name: old for name, old in self.stages.items() if name not in replaced} | {stage: made}

@@ -35,7 +35,7 @@ def checkpoint(
     blueprint = {"backbone": plan.backbone, "shape": plan.shape, "n_classes": plan.n_classes, "focal_sets": sets}
     blueprint |= _unless_default(size=(plan.size, None), pretrained=(plan.pretrained, False), kind=(plan.kind, "image"))
     training: dict[str, Any] = {name: getattr(recipe, name) for name in _RECIPE}
-    later = _unless_default(optimiser=(recipe.optimiser, "adam"), bfloat16=(recipe.bfloat16, False))
+    later = _unless_default(optimiser=(recipe.optimiser, "adam"), bfloat16=(recipe.bfloat16, None))
     who = {"competitor": role.competitor, "name": role.name, "member": role.member, "seed": seed}
     how = {"options": options, "blueprint": blueprint, "recipe": training | later}
     return {"version": [_TRAINING, version], **who, **how}
@@ -50,6 +50,7 @@ def trained_model(card: Mapping[str, Any]) -> str:
 
 
 def external_model(source: str, examined: Examined) -> str:
+    """That of a model which the store does not know yet. See `rsbench.stages.identity`."""
     return digest([source, examined.weights, examined.behaviour, examined.found])
 
 
@@ -69,8 +70,9 @@ def attack(attack: Attack, grid: ThreatGrid, config: AttackConfig, shard: int, s
     return found | {"knobs": {name: settings[name] for name in attack.reads}, "shard": shard, "surrogate": surrogate}
 
 
-def gaussians(draws: int | None, train: str) -> str:
-    return digest([_SCORES, draws, "gaussians", train])
+def gaussians(draws: int | None, train: str, layer: Sequence[Any] | None) -> str:
+    """``layer`` is given unless it is the dense layer that runs last."""
+    return digest([_SCORES, draws, "gaussians", train, *(layer or ())])
 
 
 def clean_scores(draws: int | None, images: str, names: Sequence[str], fitted: str | None, tables: bool) -> str:
@@ -93,3 +95,8 @@ def attacked_scores(
 def of_scores(model: str) -> tuple[str, str]:
     """The namespaces of a model's uncertainty scores, and of the witnesses of the attacks on them."""
     return f"{SCORES}/{model}", f"{SCORES}/{model}/{WITNESSES}"
+
+
+def of_behaviours(source: str, examined: Examined) -> str:
+    """The namespace of the records that tell apart users' models with this code and these weights."""
+    return f"models/{digest([source, examined.weights, examined.found])}"

@@ -1,12 +1,13 @@
 """Finished work, filed under a hash of all that decides it.
 
 An entry is ``KEY.safetensors`` and the card ``KEY.json``. The card is renamed into place last, and holds the
-tensors' checksum, so an entry is either whole or absent.
+checksums of the tensors and of itself, so an entry is either whole or absent.
 """
 
 import hashlib
 import json
 import logging
+import multiprocessing
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,11 +18,15 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from rsbench.core.errors import InputError
+from rsbench.core.digest import digest
+from rsbench.core.errors import InputError, summary
 from rsbench.storage.files import json_bytes, write_atomically
 
 log = logging.getLogger(__name__)
-STORE_FORMAT = 1
+STORE_FORMAT = 2
+WORKER, UNGUARDED = "rsbench-worker", 86
+"""The name of a worker process, and its exit status if the script that it imports calls rsbench."""
+_RESULT_KEY = ("attack", "version", "eps", "knobs", "shard", "surrogate")
 Card = dict[str, Any]
 
 
@@ -29,6 +34,17 @@ Card = dict[str, Any]
 class Entry:
     card: dict[str, Any]
     tensors: dict[str, Tensor]
+
+
+def _checksum(card: Card) -> str:
+    return hashlib.sha256(json_bytes({name: card[name] for name in card if name != "card_sha256"})).hexdigest()
+
+
+def _is_intact(card: Card, key: str) -> bool:
+    """A card of format 1 has no checksum of its own. That of a result is held against its key, which it decides."""
+    if "card_sha256" in card or card["format"] != 1:
+        return card["card_sha256"] == _checksum(card)
+    return not card.keys() & {"knobs", "surrogate"} or digest({name: card[name] for name in _RESULT_KEY}) == key
 
 
 class Store:
@@ -40,6 +56,8 @@ class Store:
         """One command at a time writes to a run folder. The lock ends with `release`, or with the process."""
         if self._lock.is_locked:
             return
+        if multiprocessing.current_process().name == WORKER and not multiprocessing.parent_process():
+            raise SystemExit(UNGUARDED)  # it would wait for ever for its parent's lock
         self.root.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(blocking=False)
@@ -57,17 +75,22 @@ class Store:
             return None
         try:
             card, content = json.loads(card_path.read_bytes()), tensor_path.read_bytes()
-            if card["sha256"] == hashlib.sha256(content).hexdigest():
-                return Entry(card, safetensors.torch.load(content))
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            pass
-        log.warning("%s does not match its card, so it is not used.", tensor_path)
-        return None
+            is_whole = _is_intact(card, key) and card["sha256"] == hashlib.sha256(content).hexdigest()
+            cause = "a checksum differs"
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            is_whole, cause = False, summary(error)
+        if not is_whole:
+            log.warning("%s does not match its card (%s), so it is not used.", tensor_path, cause)
+            return None
+        if card["format"] > STORE_FORMAT:
+            raise InputError(f"{card_path} has format {card['format']}, which a later release wrote. Upgrade rsbench.")
+        return Entry(card, safetensors.torch.load(content))
 
     def put(self, namespace: str, key: str, card: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Entry:
         """Store an entry, and return it as `get` would, so that a resumed run sees just what this one does."""
         content = safetensors.torch.save({name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()})
-        text = json_bytes({"format": STORE_FORMAT, **card, "sha256": hashlib.sha256(content).hexdigest()})
+        whole = {**card, "format": STORE_FORMAT, "sha256": hashlib.sha256(content).hexdigest()}
+        text = json_bytes(whole | {"card_sha256": _checksum(whole)})
         card_path, tensor_path = self._paths(namespace, key)
         write_atomically({tensor_path: content, card_path: text})
         return Entry(json.loads(text), safetensors.torch.load(content))

@@ -37,8 +37,8 @@ class Recipe:
     weight_decay: float
     augmentation: Augmentation
     optimiser: OptimiserName = "adam"
-    bfloat16: bool = False
-    """Mixed precision off CUDA too."""
+    bfloat16: bool | None = None
+    """Whether to train in mixed precision. By default CUDA does."""
 
 
 class Trainer:
@@ -63,9 +63,10 @@ class Trainer:
         model.to(memory_format=torch.channels_last)
         self.optimisers = build_optimisers(recipe.optimiser, model, recipe.learning_rate, recipe.weight_decay)
         cuda = self.device.type == "cuda"
+        mixed = cuda if recipe.bfloat16 is None else recipe.bfloat16
         half = torch.float16 if cuda and not torch.cuda.is_bf16_supported(False) else torch.bfloat16
-        self.autocast = partial(torch.autocast, self.device.type, half, enabled=cuda or recipe.bfloat16)
-        self.scaler = torch.GradScaler("cuda", enabled=half == torch.float16)
+        self.autocast = partial(torch.autocast, self.device.type, half, enabled=mixed)
+        self.scaler = torch.GradScaler("cuda", enabled=mixed and half == torch.float16)
 
     def epochs(self, description: str) -> Iterator[None]:
         """Train to the end, pausing after each epoch so that the caller can save the `state`."""
@@ -142,6 +143,7 @@ class Trainer:
         state |= {f"course/{name}": value for name, value in self.course.memory.items()}
         for index, (_, moments) in enumerate(self._moments()):
             state |= {f"optimiser/{index}/{name}": value for name, value in moments.items()}
+        state |= {f"scaler/{name}": torch.tensor(value) for name, value in self.scaler.state_dict().items()}
         return state | {"epoch": torch.tensor(self.course.epoch)}
 
     def _moments(self) -> list[tuple[Tensor, dict[str, Tensor]]]:
@@ -154,6 +156,8 @@ class Trainer:
 
         self.course.epoch, self.course.memory = int(state["epoch"]), under("course/")
         self.model.load_state_dict(under("model/"))
+        if scaler := under("scaler/"):
+            self.scaler.load_state_dict({name: value.item() for name, value in scaler.items()})
         for index, (weights, moments) in enumerate(self._moments()):
             # Fused Adam walks raw memory, so the moments must be laid out as the weights are.
             moments |= {

@@ -147,7 +147,10 @@ class ScoreAttack:
             for name, value in zip(goal.names, self.enough[self._level], strict=True)
         ]
         if len(rows):
-            reading = {"margin": replace(goal, choices=columns).margin, "reads_features": "mahalanobis" in goal.names}
+            reading = {
+                "margin": replace(goal, choices=columns).margin,
+                "features_of": goal.scores.layer_for(goal.names),
+            }
             yield self._search(rows, torch.tensor(enough)[columns.cpu()], **reading), rows, columns
 
     def _submit(self, rows: Tensor, points: Tensor, columns: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ Beside the model's own scores stand the generic ones, with z the logits and p th
 - ``msp``: 1 − max p (Hendrycks and Gimpel 2017).
 - ``energy``: −log Σ exp z (Liu et al. 2020).
 - ``odin``: 1 − max softmax(z/T), after a small step of the input that raises that maximum (Liang et al. 2018).
-- ``mahalanobis``: of the last dense layer's input.
+- ``mahalanobis``: of the input of the dense layer that gives the outputs.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.losses import input_gradient
-from rsbench.attacks.repair.taps import with_features
+from rsbench.attacks.repair.taps import Tap, readout_layer, with_features
 from rsbench.core.classifier import Classifier, SampledClassifier, complement
 from rsbench.core.compute import as_float64, full_precision
 from rsbench.uq.mahalanobis import MAX_WIDTH, Gaussians
@@ -33,10 +33,15 @@ _TINY = 1e-100
 NEGLIGIBLE = 1e-300  # below this a score is 0: what is left there is the floor that keeps logarithms finite
 
 
+def feature_layer(model: Classifier, probe: Tensor) -> tuple[Tap | None, bool]:
+    """As `readout_layer`, for a model that is one deterministic network."""
+    single = not isinstance(model, SampledClassifier) and not model.depends_on_batch
+    return readout_layer(model.deployed_outputs, probe, model.n_classes) if single else (None, True)
+
+
 def obstacles(model: Classifier, probe: Tensor, draws: int) -> dict[str, str]:
     """Every score that the model might have, its own first, with why it has not, or an empty text."""
-    single = not isinstance(model, SampledClassifier) and not model.depends_on_batch
-    raw, features = with_features(lambda x: model.deployed_outputs(x, draws), probe, single)
+    raw, features = with_features(lambda x: model.deployed_outputs(x, draws), probe, feature_layer(model, probe)[0])
     found = dict.fromkeys([*model.uncertainty(raw), *GENERIC], "")
     if not model.is_softmax:
         found["energy"] = found["odin"] = "its probabilities are not the softmax of one set of logits"
@@ -64,6 +69,11 @@ class ScoreFunction:
 
     deployed: DeployedModel
     gaussians: Gaussians | None = None
+    layer: Tap | None = None
+    """Whose input the Gaussians are of."""
+
+    def layer_for(self, names: Sequence[str]) -> Tap | None:
+        return self.layer if "mahalanobis" in names else None
 
     @property
     def model(self) -> Classifier:
@@ -100,12 +110,12 @@ class ScoreFunction:
         return raw, scores.masked_fill(scores.isnan(), torch.inf).masked_fill(scores.abs() < NEGLIGIBLE, 0)
 
     def features(self, x: Tensor) -> Tensor:
-        features = with_features(self.deployed.outputs, x, True)[1]
+        features = with_features(self.deployed.outputs, x, self.layer)[1]
         assert features is not None
         return features
 
     def _read(self, names: Sequence[str], x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        raw, features = with_features(self.deployed.outputs, x, "mahalanobis" in names)
+        raw, features = with_features(self.deployed.outputs, x, self.layer_for(names))
         scores = self.values(names, raw, features, labels)
         if "odin" in names:
             scores[:, names.index("odin")] = self.values(["odin"], self.deployed.outputs(self._stepped(x)), None)[:, 0]

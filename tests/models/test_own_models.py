@@ -184,7 +184,7 @@ def test_a_model_without_gradients_is_still_attacked_and_the_notes_warn(net, dig
     results = rsbench.evaluate(Around(net, before=torch.Tensor.detach), *digits, "0.3", attack="fgsm,square", limit=20)
     assert correct(results, "fgsm")[0] > 15
     assert correct(results)[0] == 0
-    assert "carry no gradient" in " ".join(results.notes)
+    assert "gives no gradient" in " ".join(results.notes)
 
 
 def test_a_constant_model_is_reported_as_collapsed(digits):

@@ -46,7 +46,7 @@ def test_a_repeated_command_recomputes_nothing_and_gives_the_same_tables(run):
     rsbench.run(config="run.toml", out=run)
     after = stored(run)
     assert {file: after.get(file) for file in before} == before
-    assert {file.parent.name for file in after.keys() - before.keys()} <= {"shards"}  # lists of samples, no work
+    assert {file.parts[2] for file in after.keys() - before.keys()} <= {"shards", "models"}  # records, no work
     for name, table in tables.items():
         pd.testing.assert_frame_equal(pd.read_csv(run / f"{name}.csv")[table.columns], table, obj=name)
     assert rsbench.verify(run).ok

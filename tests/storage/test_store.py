@@ -42,7 +42,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_tables_and_weights(tmp_
         except KeyboardInterrupt:
             kills, settings = kills + 1, {}
     assert kills > 5
-    assert len(stored) == len(set(stored))
+    assert [entry for entry in set(stored) if stored.count(entry) > 1] == []
     assert tables(tmp_path / "broken") == tables(tmp_path / "whole")
     for file in Path("whole/store/checkpoints").glob("*.safetensors"):
         assert file.read_bytes() == Path("broken/store/checkpoints", file.name).read_bytes()

@@ -22,7 +22,7 @@ from rsbench.models.external.spec import ModelSpec
 from rsbench.uq import metrics
 from rsbench.uq.mahalanobis import fit_gaussians
 from rsbench.uq.penalty import diagnose
-from rsbench.uq.scores import ScoreFunction, obstacles
+from rsbench.uq.scores import ScoreFunction, feature_layer, obstacles
 
 random = np.random.default_rng
 
@@ -121,7 +121,9 @@ def test_mutual_information_of_a_beta_agrees_with_integration():
 def test_generic_scores_agree_with_their_papers_formulas(net, digits):
     x, y = digits
     model, features = examine(net, ModelSpec(), x[:4], 10).model, net[:-1](x).detach().double()
-    gauge = ScoreFunction(DeployedModel(model, 1, Batcher(32)), fit_gaussians(features[:70], y[:70]))
+    gauge = ScoreFunction(
+        DeployedModel(model, 1, Batcher(32)), fit_gaussians(features[:70], y[:70]), feature_layer(model, x[:4])[0]
+    )
     found = gauge.read(["msp", "entropy", "energy", "odin", "mahalanobis"], x, y)[1]
     start = x.clone().requires_grad_()
     z = net(start).double()

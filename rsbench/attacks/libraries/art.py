@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.libraries.bridge import CountedModule, LibraryCall, sweep
 from rsbench.attacks.threats import Threat
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.errors import unknown
 
 DISTRIBUTION = "adversarial-robustness-toolbox"
 _CLASSES = {
@@ -57,11 +57,10 @@ def adapt(call: LibraryCall, norm: type[Threat]) -> Callable[[AttackContext], No
     known = _CLASSES | {name: name for name in _CLASSES.values()}
     if call.name not in known:
         raise unknown("ART attack", call.name, _CLASSES)
-    if norm.order is None:
-        raise InputError(f"{call} does not attack in {norm.symbol}. Choose another attack.")
     art = import_art()
     kind = getattr(art.attacks.evasion, known[call.name])
     parameters = call.check_options(kind, {"estimator", "classifier", "eps", "norm", "targeted"})
+    call.check_norm((2, np.inf) if "norm" in parameters else (2,), norm)  # DeepFool and Boundary seek short L2 steps
 
     def propose(model: CountedModule, eps: float, x: Tensor, labels: Tensor, seed: int) -> Tensor:
         estimator = art.estimators.classification.PyTorchClassifier(

@@ -4,8 +4,8 @@ import ast
 import contextlib
 import inspect
 import io
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rsbench.attacks.context import AttackContext
+from rsbench.attacks.counter import QueryCounter
+from rsbench.attacks.losses import cross_entropy
+from rsbench.attacks.threats import Threat
 from rsbench.core.compute import is_out_of_memory
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.seeds import seeded
@@ -39,7 +42,8 @@ class CountedModule(nn.Module):
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Counted.apply(x[self.crop].to(self.anchor), self)  # HopSkipJump sends float64
+        # HopSkipJump sends float64, and ART knows no MPS, so there it works on the CPU.
+        return _Counted.apply(x[self.crop].to(self.context.x.dtype).to(self.context.x.device), self).to(x.device)
 
     def scores(self, x: Tensor) -> Tensor:
         oracle = self.context.oracle
@@ -98,6 +102,11 @@ class LibraryCall:
             allowed = [name for name in list(parameters)[2:] if name not in reserved]
             raise unknown(f"option of {self.library}:{self.name}", key, allowed or ["(it has none)"])
         return parameters
+
+    def check_norm(self, orders: Collection[float | None], norm: type[Threat]) -> None:
+        """Its points would be projected on a ball that they were not made for, and break next to nothing."""
+        if norm.order not in orders:
+            raise InputError(f"{self} does not attack in {norm.symbol}. Choose another attack, or another --norm.")
 
     def arguments(
         self, parameters: Mapping[str, inspect.Parameter], ours: dict[str, Any], radius: str, step: str
@@ -172,3 +181,14 @@ def sweep(context: AttackContext, call: LibraryCall, propose: Proposer, bounded:
         inside = context.threat(rows, levels).project(points if bounded else points[rows])
         context.counter.flag("nan_point", rows, inside.isnan().flatten(1).any(1))
         context.judge.submit(rows, inside, levels)
+    _compare_with_one_step(context)
+
+
+def _compare_with_one_step(context: AttackContext) -> None:
+    """Flags what FGSM breaks and the library did not, since its defaults may suit another ε. No cost is counted."""
+    oracle, rows = replace(context.oracle, counter=QueryCounter(len(context.x), context.x.device)), context.rows
+    gradient, shown = oracle.query(context.x, rows, cross_entropy).gradient, 0
+    for level in range(len(context.grid)):
+        broken = oracle.query(context.threat(rows, level).step(context.x, gradient, 1.0), rows).margin >= 0
+        if int((missed := broken & (context.judge.level > level)).sum()) > max(shown, int(broken.sum()) / 2):
+            context.counter.flags["weaker_than_fgsm"], shown = missed, int(missed.sum())

@@ -11,12 +11,12 @@ from torch import Tensor
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.libraries.bridge import CountedModule, isolated
+from rsbench.core.code_digest import code_digest, source_digest
 from rsbench.core.errors import InputError
-from rsbench.core.user_code import code_digest, load_function, source_digest, users_code
+from rsbench.core.user_code import load_function, users_code
 
 FROM_PYTHON = "python:"
 VERSION_PREFIX = "own+"
-_ROUNDING = 1e-5  # relative. A point that its projection moves by less is outside only by float32's rounding
 _changed_by_itself: dict[str, str] = {}
 """A function may count its calls or fill a cache. Its digest after a run then stands for the one before."""
 
@@ -62,11 +62,7 @@ def _sweep(context: AttackContext, name: str, function: Callable[..., Any]) -> N
         return (torch.as_tensor(found).detach().to(x),)
 
     for rows, levels in context.unbroken():
-        threat, eps = context.threat(rows, levels), float(context.grid.eps[levels[0]])
-        (points,) = context.oracle.batcher.map(partial(call, eps), threat.origin, context.labels[rows])
-        projected = threat.project(points)
-        rounded = torch.isclose(projected, points, _ROUNDING, _ROUNDING * eps).flatten(1).all(1)
-        rounded &= ~context.grid.contains(points, threat.origin, levels)
-        points[rounded] = projected[rounded]
+        eps = float(context.grid.eps[levels[0]])
+        (points,) = context.oracle.batcher.map(partial(call, eps), context.x[rows], context.labels[rows])
         context.counter.flag("nan_point", rows, points.isnan().flatten(1).any(1))
         context.judge.submit(rows, points, levels)

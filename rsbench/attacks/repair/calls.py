@@ -62,6 +62,21 @@ def with_gradient_of(lender: Tensor, values: Tensor) -> Tensor:
     return _Lent.apply([values], lender.expand_as(values))
 
 
+class _UnlessUnused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor | None:
+        return gradient if gradient.any() else None
+
+
+def unless_unused(values: Tensor) -> Tensor:
+    """Sends back no gradient in place of zeros, which a final ``log(0)`` would turn into NaN."""
+    return _UnlessUnused.apply(values)
+
+
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     thawed = [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.repair.bypass import Bypass, Entries
-from rsbench.attacks.repair.calls import frozen
+from rsbench.attacks.repair.calls import frozen, unless_unused
 from rsbench.attacks.repair.steps import Passage, StraightThrough
 from rsbench.attacks.repair.taps import Tap, Taps
 from rsbench.core.classifier import Classifier
@@ -81,7 +81,7 @@ class Repaired(Classifier):
             raw = self.model(x, draws)
         tapped = repair.scores and len(taps.results) == len(wanted)  # a branch of the model may skip a tap
         scores = repair.scores.of(taps.results) if repair.scores and tapped else self.model.class_scores(raw)
-        return torch.cat([raw, scores.to(raw).view(*raw.shape[:-1], -1)], dim=-1)
+        return torch.cat([unless_unused(raw), scores.to(raw).view(*raw.shape[:-1], -1)], dim=-1)
 
     def original_outputs(self, raw: Tensor) -> Tensor:
         return raw[..., : -self.n_classes]

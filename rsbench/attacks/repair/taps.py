@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_layer
@@ -34,6 +35,8 @@ class Taps(CallInterceptor):
         """The taps that learned weights made."""
         self.features: Tensor | None = None
         """The input of the latest dense layer."""
+        self.inputs: dict[Tap, Tensor] = {}
+        """Of every dense layer."""
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -43,7 +46,7 @@ class Taps(CallInterceptor):
         tap = Tap(name, width, self._counts[name, width])
         self._counts[name, tap.width] += 1
         if name == "linear" and args:
-            self.features = args[0].flatten(1)
+            self.features = self.inputs[tap] = args[0].flatten(1)
         if is_layer(name, args):
             self.layers.append(tap)
         if self._wanted is None or tap in self._wanted:
@@ -57,9 +60,21 @@ class Taps(CallInterceptor):
         return fits and result.is_floating_point() and result.numel() == self._batch * max(result.shape[1:])
 
 
-def with_features(forward: Callable[[Tensor], Tensor], x: Tensor, wanted: bool) -> tuple[Tensor, Tensor | None]:
-    """(``forward(x)``, the input of its last dense layer)."""
-    if not wanted:
+def with_features(forward: Callable[[Tensor], Tensor], x: Tensor, layer: Tap | None) -> tuple[Tensor, Tensor | None]:
+    """(``forward(x)``, the input of that dense layer)."""
+    if layer is None:
         return forward(x), None
     with Taps(len(x), ()) as taps:
-        return forward(x), taps.features
+        return forward(x), taps.inputs.get(layer)
+
+
+def readout_layer(forward: Callable[[Tensor], Tensor], x: Tensor, n_classes: int) -> tuple[Tap | None, bool]:
+    """(the last dense layer that gives a value for each class and reaches the outputs, whether it also ran last)."""
+    with Taps(len(x), ()) as taps:
+        outputs = forward(x)
+    for tap in reversed(taps.inputs):
+        if tap.width >= n_classes or (tap.width, n_classes) == (1, 2):
+            with Taps(len(x), [tap], lambda _, result: -result - 1):
+                if not torch.allclose(forward(x), outputs, equal_nan=True):
+                    return tap, tap == [*taps.inputs][-1]
+    return None, True

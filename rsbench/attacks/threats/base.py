@@ -11,6 +11,8 @@ from torch import Tensor
 from rsbench.core.compute import as_float64
 from rsbench.core.domain import TOLERANCE, Domain
 
+_ROUNDING = 2e-5  # relative; of a length that is summed over many features in float32
+
 
 @dataclass(frozen=True)
 class Threat(ABC):
@@ -97,6 +99,17 @@ class ThreatGrid:
     def around(self, x: Tensor, levels: Tensor | int = -1) -> Threat:
         radii = x.new_tensor([*map(float, self.eps)])[levels].expand(len(x))
         return self.norm(x, per_sample(radii, x), self.domain.like(x))
+
+    def rounded_inward(self, points: Tensor, x: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+        """(the points, which are inside). One that is outside only by the rounding of its type moves towards ``x``."""
+        inside, given = self.contains(points, x, levels), points
+        for share in (1.0, 1 - _ROUNDING):
+            if inside.all():
+                break
+            nearer = torch.nextafter(torch.lerp(x, given, share), x)
+            mended = ~inside & self.contains(nearer, x, levels)
+            points, inside = torch.where(per_sample(mended, x), nearer, points), inside | mended
+        return points, inside
 
     def contains(self, points: Tensor, x: Tensor, levels: Tensor | int = -1) -> Tensor:
         """[B] bool, measured in float64. A point with a NaN is never inside."""

@@ -1,20 +1,28 @@
 """Finding out how to read a user's module, from a few passes on a small batch, before any long work."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from rsbench.core.classifier import Classifier, attack_draws
 from rsbench.core.compute import full_precision, is_out_of_memory
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, summary
 from rsbench.core.seeds import make_generator, seeded
-from rsbench.models.external.readouts import readout_for
+from rsbench.models.external.modes import buffer_restorer, to_eval
+from rsbench.models.external.readouts import check_reading, readout_for
 from rsbench.models.external.spec import InputAdapter, Loss, ModelSpec
-from rsbench.models.external.wrapper import Ambiguous, RandomWrapped, Wrapped
+from rsbench.models.external.wrapper import Ambiguous, RandomWrapped, Wrapped, depends_on_batch
 
+log = logging.getLogger(__name__)
 _SEEDS = 8  # a model that is random only now and then, such as one that may flip its input, needs several
 
 
@@ -24,32 +32,44 @@ class Examined:
     weights: str
     """A hash of the weights alone, which is the same on any machine."""
     behaviour: str
-    """A hash of the seeded outputs and input gradient on a fixed batch, which an edit of ``forward`` changes."""
+    """A hash of ``probes``, bit for bit."""
+    probes: dict[str, Tensor]
+    """Its seeded outputs, loss and input gradient on fixed noise, which an edit of ``forward`` changes."""
     found: dict[str, Any]
+    notes: tuple[str, ...] = ()
+    gradient_error: str = ""
+    """PyTorch's, if it fails to give a gradient that exists."""
 
 
 def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) -> Examined:
-    """``module`` is in eval mode, on the device of ``sample``, a few real images of data with ``n_classes``."""
-    shape = tuple(sample.shape[1:])
-    noise = torch.rand(4, *shape, generator=make_generator("probe")).to(sample)
-    batch = torch.cat([sample, noise])
+    """Puts ``module`` in eval mode. It is on the device of ``sample``, a few real images of data with ``n_classes``."""
+    noise = torch.rand(4, *sample.shape[1:], generator=make_generator("probe")).to(sample)
+    batch, switched_on = torch.cat([sample, noise]), to_eval(module)
     weights = digest({name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)})
     if isinstance(module, Classifier):
         return _one_of_ours(module, spec, noise, weights)
     with full_precision(sample.device):
+        reset = buffer_restorer(module)
         model, outputs = _fed(module, spec, batch, n_classes)
+        if changing := reset():  # such as the observers of quantisation-aware training
+            model.reset = reset
+            outputs = _outputs(model, batch, 0)
         others = [_outputs(model, batch, seed) for seed in range(1, _SEEDS)]
         repeatable = _same(_outputs(model, batch, 0), outputs)
         if not all(_same(other, outputs) for other in others):
-            model = RandomWrapped(module, model.adapter, model.output_key)
+            model.__class__ = RandomWrapped
         else:
-            model.depends_on_batch = _depends_on_batch(model, batch, outputs)
+            model.depends_on_batch = depends_on_batch(model, batch)
         readout, words = readout_for(outputs, spec.output, spec.focal_sets, spec.threshold)
         loss = spec.loss and _per_sample(spec.loss, outputs)
         model.read_with(readout, loss)
-        behaviour = _behaviour(model, noise)
+        model.check_outputs = partial(check_reading, readout, spec.output)
+        probes, error = _probes(model, noise)
+        behaviour = digest([*probes.values()] if model.differentiable else probes["outputs"])
         if loss:
-            behaviour = digest([behaviour, loss(outputs, torch.arange(len(batch)).to(batch.device) % model.n_classes)])
+            probes["loss"] = loss(outputs, torch.arange(len(batch)).to(batch.device) % model.n_classes)
+            behaviour = digest([behaviour, probes["loss"]])
+        reset()
     found = {
         "outputs": words,
         "classes": model.n_classes,
@@ -61,7 +81,42 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         "depends_on_batch": model.depends_on_batch and not model.random,
         "differentiable": model.differentiable,
     }
-    return Examined(model, weights, behaviour, found)
+    notes = _notes(module, found, switched_on, changing, error)
+    # These errors are of a step that has no derivative, which is a property of the model.
+    is_step = any(
+        words in error
+        for words in ("derivative for", "numpy()", "does not require grad", "not have been used in the graph")
+    )
+    return Examined(model, weights, behaviour, probes, found, tuple(notes), "" if is_step else error)
+
+
+def _notes(
+    module: nn.Module, found: dict[str, Any], switched_on: list[str], changing: list[str], error: str
+) -> Iterator[str]:
+    parts = dict(module.named_modules())
+    on, off = (
+        [
+            f"{name} ({type(parts[name]).__name__})"
+            for name in switched_on
+            if parts[name].training == kept and not parts[name]._modules
+        ]
+        for kept in (True, False)
+    )
+    if on and found["random"]:
+        yield f"{', '.join(on[:3])} came in training mode and stays so, as for MC dropout. Call eval() to end that."
+    if off:
+        yield f"{', '.join(off[:3])} came in training mode, and is run in eval mode, on its stored statistics."
+    if changing:
+        yield f"it keeps state between calls ({', '.join(changing[:3])}). Each call starts from the state it came in."
+    if found["depends_on_batch"]:
+        yield "its outputs depend on the rest of the batch, so each sample is judged alone. Its accuracy may fall."
+    if not found["repeatable"]:
+        yield "it has a generator or a state of its own that no seed resets, so its results will not repeat or verify."
+    if error:
+        yield (
+            f"PyTorch gives no gradient of its outputs ({error}), so gradient attacks stand still. Only adaptive looks "
+            "for one inside. If that is not meant, mend it or try --device cpu."
+        )
 
 
 def _one_of_ours(model: Classifier, spec: ModelSpec, noise: Tensor, weights: str) -> Examined:
@@ -74,26 +129,29 @@ def _one_of_ours(model: Classifier, spec: ModelSpec, noise: Tensor, weights: str
         raise InputError(f"The model fails on images of shape {tuple(noise.shape[1:])} ({summary(error)}).") from error
     loss = model.loss(prediction.raw, prediction.log_probs.argmin(1))
     found = {"outputs": "classes", "classes": model.n_classes, **spec.recorded(), "random": model.random}
-    return Examined(model, weights, digest([prediction.log_probs, loss]), found)
+    return Examined(
+        model, weights, digest([prediction.log_probs, loss]), {"outputs": prediction.raw, "loss": loss}, found
+    )
 
 
 def _fed(module: nn.Module, spec: ModelSpec, batch: Tensor, n_classes: int) -> tuple[Wrapped, Tensor]:
     """(the model, its outputs). One that fails on grey images gets them as RGB."""
     channels = batch.shape[1]
     model = Wrapped(module, InputAdapter(spec, channels).to(batch.device), spec.output_key)
+    model.may_be_binary = n_classes == 2
     try:
         return model, _first_outputs(model, batch, n_classes)
-    except _Unfit as as_grey:
+    except Unfit as as_grey:
         if channels != 1 or model.adapter.to_rgb:
             raise
         model.adapter = InputAdapter(spec, channels, to_rgb=True).to(batch.device)
         try:
             return model, _first_outputs(model, batch, n_classes)
-        except _Unfit:
+        except Unfit:
             raise as_grey from as_grey.__cause__
 
 
-class _Unfit(InputError):
+class Unfit(InputError):
     """The model throws on these images."""
 
 
@@ -121,29 +179,34 @@ def _outputs(model: Wrapped, batch: Tensor, seed: int) -> Tensor:
 
 
 def _first_outputs(model: Wrapped, batch: Tensor, n_classes: int) -> Tensor:
+    alone = None
     try:
-        outputs = _outputs(model, batch, 0)
         alone = _outputs(model, batch[:1], 0)
+        outputs = _outputs(model, batch, 0)
+        if len(outputs) != len(batch) and len(alone) == 1 and alone.ndim == 2:
+            raise ValueError(f"{len(batch)} images give outputs of shape {tuple(outputs.shape)}")
     except Ambiguous as error:
-        fitting = [name for name, shape in error.shapes.items() if shape == (len(batch), n_classes)]
+        fitting = [name for name, shape in error.shapes.items() if shape[1:] == (n_classes,)]
         if len(fitting) != 1:
             raise
         model.output_key = fitting[0]
         return _first_outputs(model, batch, n_classes)
-    except InputError:
-        raise
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, InputError):
             raise
-        raise _Unfit(
-            f"The model fails on the data's images, of shape {tuple(batch.shape[1:])} (C, H, W), in batches of "
-            f"{len(batch)} and 1 ({summary(error)}). "
-            "If it wants another size, give --input-size, or for image files --resize and --crop."
+        if alone is not None and not model.one_at_a_time:  # as if traced or exported on one image
+            log.warning("The model fails on a batch (%s), so it gets one image at a time.", summary(error))
+            model.one_at_a_time = True
+            return _first_outputs(model, batch, n_classes)
+        raise Unfit(
+            f"The model fails on the data's images, of shape {tuple(batch.shape[1:])} (C, H, W), in a batch of one "
+            f"({summary(error)}). It must take batches of any size. If it wants images of another size, give "
+            "--input-size, or for image files --resize and --crop."
         ) from error
-    if outputs.ndim != 2 or len(outputs) != len(batch) or alone.shape != outputs[:1].shape:
+    if outputs.ndim != 2 or alone.shape != outputs[:1].shape:
         raise InputError(
-            f"The model gives outputs of shape {tuple(outputs.shape)} for {len(batch)} images, but the data needs "
-            f"{(len(batch), n_classes)}. Return a score for each class, or one score for two classes."
+            f"The model gives outputs of shape {tuple(outputs.shape)} for {len(batch)} images and {tuple(alone.shape)} "
+            f"for one, but the data needs {(len(batch), n_classes)}. Return a score for each class, or one for two."
         )
     return outputs
 
@@ -152,24 +215,39 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 
-def _depends_on_batch(model: Wrapped, batch: Tensor, outputs: Tensor) -> bool:
-    """The batch keeps its size, so that the same kernels run and rounding stays the same."""
-    changed = _outputs(model, torch.cat([batch[:1], 1 - batch[1:]]), 0)
-    return not torch.allclose(changed[0], outputs[0], rtol=1e-4, atol=0, equal_nan=True)
-
-
-def _behaviour(model: Wrapped, noise: Tensor) -> str:
-    """Also finds out whether the module can be differentiated at all."""
-    generator = make_generator("behaviour")
-    draws, x = attack_draws(2, generator), noise.clone().requires_grad_()
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        with torch.enable_grad():
-            raw = model(x, draws)
-            mixed = (raw * torch.randn(raw.shape, generator=generator).to(raw)).sum()
-            return digest([raw, torch.autograd.grad(mixed, x)[0]])
-    except RuntimeError as error:  # it detaches, runs under no_grad, or goes through NumPy
-        if is_out_of_memory(error):
-            raise
-        model.differentiable = False
-        with torch.no_grad():
-            return digest(model(noise, draws))
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
+
+
+_WORKAROUNDS = (
+    nullcontext,
+    # Re-entrant checkpointing only saves memory, and refuses torch.autograd.grad.
+    lambda: mock.patch.object(CheckpointFunction, "apply", lambda function, _, *inputs: function(*inputs)),
+    # cuDNN has no backward pass for an RNN in eval mode.
+    _without_cudnn,
+)
+
+
+def _probes(model: Wrapped, noise: Tensor) -> tuple[dict[str, Tensor], str]:
+    """Also finds out whether the module can be differentiated, and gives PyTorch's message if not."""
+    errors = []
+    for model.workaround in _WORKAROUNDS:
+        generator = make_generator("behaviour")
+        draws, x = attack_draws(2, generator), noise.clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                raw = model(x, draws)
+                mixed = (raw * torch.randn(raw.shape, generator=generator).to(raw)).sum()
+                return {"outputs": raw.detach(), "gradient": torch.autograd.grad(mixed, x)[0]}, ""
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            errors.append(summary(error))
+    model.differentiable, model.workaround = False, nullcontext
+    with torch.no_grad():
+        return {"outputs": model(noise, draws)}, errors[0]

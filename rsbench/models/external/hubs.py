@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from rsbench.core.errors import InputError
+from rsbench.core.errors import InputError, summary
 from rsbench.data.pictures import Framing
 from rsbench.data.text import from_hub
 from rsbench.models.backbones import timm_model
@@ -55,22 +55,28 @@ def from_hugging_face(name: str, pretrained: bool, arguments: dict[str, Any]) ->
     """``name`` is a repository or a folder. Its own code is never run."""
     processor = from_hub("AutoImageProcessor", name)
     module, loading = from_hub("AutoModelForImageClassification", name, **arguments, output_loading_info=True)
-    if pretrained and (missing := sorted(loading["missing_keys"])):
+    if not arguments.keys() & {"dtype", "torch_dtype"}:
+        module.float()  # transformers keeps the type in which it was saved
+    misfits = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
+    if pretrained and (missing := sorted([*loading["missing_keys"], *misfits])):
         raise InputError(f"hf:{name} has no trained weights for {missing[0]}. Choose a model with a classifier.")
 
     def frame(image: Image.Image) -> torch.Tensor:
         pixels = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"][0]
         return pixels.float().round().clamp(0, 255).byte().permute(1, 2, 0)
 
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
     wide, tall = (Image.new("RGB", size, _COLOUR) for size in ((90, 60), (60, 90)))
-    framed, fed = frame(wide), processor(wide, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0)
-    expected = (torch.tensor(_COLOUR) / 255 - torch.tensor(mean)) / torch.tensor(std)
-    if frame(tall).shape != framed.shape or not torch.allclose(fed, expected.expand_as(fed), atol=0.03):
+    try:
+        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
+        framed, fed = frame(wide), processor(wide, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0)
+        expected = (torch.tensor(_COLOUR) / 255 - torch.tensor(mean)) / torch.tensor(std)
+        if frame(tall).shape != framed.shape or not torch.allclose(fed, expected.expand_as(fed), atol=0.03):
+            raise ValueError("it gives other pixels")
+    except Exception as error:  # each processor has code of its own
         raise InputError(
-            f"The image processor of hf:{name} does more than resize, crop and standardise. Write a factory that "
-            "does its steps inside the model."
-        )
+            f"The image processor of hf:{name} does more than resize, crop and standardise ({summary(error)}). Write "
+            "a factory that does its steps inside the model. A timm repository loads as timm:hf-hub:ORG/NAME."
+        ) from error
     config, (height, width) = processor.to_dict(), framed.shape[:2]
     details = ", ".join(
         f"{key} {config[key]}" for key in ("size", "crop_size", "crop_pct", "resample") if key in config

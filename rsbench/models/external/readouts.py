@@ -134,6 +134,19 @@ def readout_for(
     return reader, words
 
 
+def check_reading(reader: Classifier, kind: str | None, outputs: Tensor) -> None:
+    """Refuses outputs that are not of the stated ``kind``, or not the probabilities that the first ones looked like."""
+    finite = outputs[outputs.isfinite().all(1)]
+    if kind:
+        return _check_range(kind, outputs, finite)
+    in_range = _sum_to_one(finite) if outputs.shape[1] > 1 else ((finite >= 0) & (finite <= 1)).all()
+    if len(finite) and not in_range and (reader.gives_probabilities or getattr(reader, "is_probability", False)):
+        raise InputError(
+            "The model's outputs look like probabilities for the first images, but not for all: they reach from "
+            f"{finite.min():.4g} to {finite.max():.4g}. Say what they are, such as --output logits."
+        )
+
+
 def _check_range(kind: str, outputs: Tensor, finite: Tensor) -> None:
     if not len(finite):
         return

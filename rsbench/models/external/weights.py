@@ -4,6 +4,7 @@ import argparse
 import logging
 import pickle
 import re
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PosixPath
 from typing import Any
@@ -18,6 +19,8 @@ from rsbench.core.errors import InputError, summary, unknown
 log = logging.getLogger(__name__)
 _WRAPPERS = re.compile(r"^(module\.|model\.|net\.)+")
 _DEPTH = 3
+MAX_CHECKPOINT_BYTES = 16 * 2**30
+_PROGRAMS = {"constants.pkl": "torch.jit.load(FILE)", "archive_format": "torch.export.load(FILE).module()"}
 _WRONG_NETWORK = "Check that the factory builds the network that these weights belong to."
 State = dict[str, Any]
 
@@ -26,6 +29,7 @@ def load_weights(module: nn.Module, path: Path, key: str | None = None) -> str:
     """Gives where in the file they were. Every key must match: a part would give a confident wrong table."""
     content, wanted = _read(path), module.state_dict()
     found = {place: state for nest, held in _tensor_dicts(content) for place, state in _aligned(nest, held, wanted)}
+    found = {place: _with_tied(state, wanted) for place, state in found.items()}
     if not found:
         held = f"the keys {_listed(list(content))}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
         raise InputError(f"{path} holds {held}, not weights. Save them as torch.save(model.state_dict(), FILE).")
@@ -76,6 +80,17 @@ def _aligned(place: str, state: State, wanted: State) -> Iterator[tuple[str, Sta
         yield f"{place}.{prefix}".strip("."), renamed
 
 
+def _with_tied(state: State, wanted: State) -> State:
+    """safetensors saves a tensor that several layers share under one of its names."""
+    where = {
+        name: (value.data_ptr(), value.shape)
+        for name, value in wanted.items()
+        if type(value) is Tensor and value.layout == torch.strided and value.data_ptr()
+    }
+    saved = {where[name]: value for name, value in state.items() if name in where}
+    return {name: saved[place] for name, place in where.items() if place in saved} | state
+
+
 def _kept(name: str, value: Any, names: Mapping[str, str]) -> bool:
     """An epoch or a score may lie among the weights."""
     return name in names or isinstance(value, Tensor)
@@ -103,17 +118,28 @@ def _harmless() -> list[Any]:
     scalar = np.float64(0).__reduce__()[0]
     numbers = {type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"}
     names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    return [argparse.Namespace, PosixPath, np.dtype, *numbers, *names]
+    return [argparse.Namespace, PosixPath, torch.torch_version.TorchVersion, np.dtype, *numbers, *names]
 
 
 def _read(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check the path in --weights.")
+    members = []
     try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                members = archive.infolist()
+        if (size := max(path.stat().st_size, sum(one.file_size for one in members))) > MAX_CHECKPOINT_BYTES:
+            limit = f"the limit is {MAX_CHECKPOINT_BYTES // 2**30} GiB"
+            raise InputError(f"{path} holds {size / 2**30:.1f} GiB; {limit}. Load it in the factory instead.")
+        for call in filter(None, (_PROGRAMS.get(Path(one.filename).name) for one in members)):
+            raise InputError(f"{path} holds a whole program, not weights. Have the factory return {call}.")
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_harmless()):
             return torch.load(path, map_location="cpu", weights_only=True)
+    except InputError:
+        raise
     except Exception as error:  # a damaged file raises whatever the parser trips on
         if isinstance(error, pickle.UnpicklingError) and (
             held := re.search(r"GLOBAL (\S+)|got (<class .*>)", str(error))
@@ -122,6 +148,11 @@ def _read(path: Path) -> Any:
                 f"{path} holds Python objects besides tensors ({held[1] or held[2]}), and loading those could run "
                 "code. If you trust it, convert it yourself: checkpoint = torch.load(FILE, weights_only=False), "
                 "and then torch.save() its state dict alone."
+            ) from error
+        if members and (operand := re.search(r"Unsupported operand \d+", str(error))):
+            raise InputError(
+                f"{path} has a pickle protocol that PyTorch cannot load safely ({operand[0]}). If you trust it, "
+                "torch.load(FILE, weights_only=False) it, and torch.save() it again without pickle_protocol."
             ) from error
         cause = "it is no PyTorch file" if isinstance(error, pickle.UnpicklingError) else summary(error)
         raise InputError(

@@ -1,8 +1,8 @@
 """Any ``nn.Module`` as a `Classifier`, and how to leave it as it was found."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rsbench.core.classifier import Classifier, SampledClassifier, WithReadout
+from rsbench.core.compute import full_precision
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.seeds import forked_globals, seed_globals
 from rsbench.models.external.spec import InputAdapter, Loss
@@ -19,6 +20,14 @@ class Wrapped(WithReadout):
     """Raw outputs are the module's own, [B, W], in at least float32. `examine` finds out how to read them."""
 
     is_external = True
+    one_at_a_time = False
+    """Whether the module takes only batches of one."""
+    may_be_binary = False
+    reset: Callable[[], object] | None = None
+    """Puts back the buffers of a module that changes them."""
+    workaround: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Without which PyTorch cannot give its gradient."""
+    check_outputs: Callable[[Tensor], object]
 
     def __init__(self, module: nn.Module, adapter: InputAdapter, output_key: str | None) -> None:
         super().__init__()
@@ -33,12 +42,27 @@ class Wrapped(WithReadout):
         self.is_softmax = readout.is_softmax and not self.random
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
-        # A copy, since some modules normalise in place. Only the copy is rounded for a half-precision model.
-        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
-            given = self.module(self.adapter(x).to(self.input_dtype, copy=True))
-        outputs = _pick(given, self.output_key, len(x))
-        outputs = outputs.reshape(-1, 1) if outputs.ndim < 2 else outputs
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()), self.workaround():
+            outputs = torch.cat([*map(self._call, x.split(1))]) if self.one_at_a_time else self._call(x)
         return outputs.to(x.device, torch.promote_types(outputs.dtype, torch.float32))
+
+    def _call(self, x: Tensor) -> Tensor:
+        if self.reset:
+            self.reset()
+        # A copy, since some modules normalise in place. Only the copy is rounded for a half-precision model.
+        given = self.module(self.adapter(x).to(self.input_dtype, copy=True))
+        outputs = _pick(given, self.output_key, len(x), self.may_be_binary)
+        return outputs.reshape(len(x), -1) if outputs.ndim < 2 and not outputs.numel() % len(x) else outputs
+
+    def check_clean(self, x: Tensor, raw: Tensor) -> None:
+        """What was guessed from a few images must hold for all."""
+        self.check_outputs(raw.flatten(0, -2))
+        by_brightness = x.flatten(1).mean(1).argsort()[torch.linspace(0, len(x) - 1, min(len(x), 4)).long()]
+        if not self.depends_on_batch and len(x) > 1 and depends_on_batch(self, x[by_brightness]):
+            raise InputError(
+                "The model's outputs for some samples depend on the rest of their batch, though those for the first "
+                "few do not. Give --batch-size 1, so that each is judged alone."
+            )
 
     def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
         return (self._loss or self.readout.loss)(raw, labels)
@@ -76,12 +100,22 @@ class RandomWrapped(Wrapped, SampledClassifier):
         return {name: _mean(table, raw) for name, table in super().nonconformity(raw.flatten(0, 1)).items()}
 
 
+@torch.no_grad()
+def depends_on_batch(model: Wrapped, batch: Tensor) -> bool:
+    """Each sample beside copies of itself. The batch keeps its size, so that rounding stays the same."""
+    with full_precision(batch.device):
+        outputs = model(batch)
+        alone = torch.stack([model(batch[[k] * len(batch)])[k] for k in range(len(batch))])
+    scale = float(outputs.nan_to_num(0.0, 0.0, 0.0).abs().max())
+    return not torch.allclose(alone, outputs, rtol=0, atol=1e-4 * scale, equal_nan=True)
+
+
 def _mean(values: Tensor, raw: Tensor) -> Tensor:
     """Over the draws of ``raw``, of ``values`` [B·S, ...]."""
     return values.unflatten(0, raw.shape[:2]).mean(1)
 
 
-def _pick(output: Any, key: str | None, count: int) -> Tensor:
+def _pick(output: Any, key: str | None, count: int, may_be_binary: bool) -> Tensor:
     """The class scores among whatever the module returns."""
     if isinstance(output, Tensor):
         return output
@@ -102,11 +136,15 @@ def _pick(output: Any, key: str | None, count: int) -> Tensor:
         return tensors[key]
     if "logits" in tensors:
         return tensors["logits"]
-    fitting = [
-        t for t in tensors.values() if t.is_floating_point() and t.ndim == 2 and t.shape[0] == count and t.shape[1] > 1
+    floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+    wide = [
+        tensor
+        for tensor in floats
+        if tensor.shape[:-1] in ((count,), () if count == 1 else None) and tensor.numel() > count
     ]
-    if len(fitting) == 1:
-        return fitting[0]
+    single = may_be_binary and any(tensor.numel() == count for tensor in floats)  # then a wide one may be features
+    if len(wide) == 1 and not (single and wide[0].shape[-1] > 2):
+        return wide[0]
     raise Ambiguous({name: tuple(tensor.shape) for name, tensor in tensors.items()})
 
 
@@ -115,25 +153,3 @@ class Ambiguous(InputError):
         listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         super().__init__(f"The model returns several outputs: {listed}. Name the class scores with --output-key.")
         self.shapes = shapes
-
-
-@contextmanager
-def borrowed(module: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Then every submodule's mode and buffers are as before, also after an exception."""
-    modes = [(part, part.training) for part in module.modules()]
-    buffers = [
-        (part, name, buffer, buffer.detach().clone())
-        for part in module.modules()
-        for name, buffer in part.named_buffers(recurse=False)
-    ]
-    try:
-        module.eval()
-        yield
-    finally:
-        for part, training in modes:
-            part.training = training
-        with torch.no_grad():
-            for part, name, buffer, values in buffers:
-                if buffer.shape != values.shape or not torch.equal(buffer, values):
-                    buffer.set_(values)  # type: ignore[call-overload]
-                setattr(part, name, buffer)

@@ -34,7 +34,7 @@ def verdicts(data: ReportData) -> Iterator[Section]:
     intro = (
         "Can the accuracy that PGD reports be believed? An attack bounds robust accuracy from above, and proves none."
     )
-    yield Section("Verdicts", [intro], findings)
+    yield Section("Verdicts", [intro], findings, notes=data.notes("audit"))
 
 
 def curves(data: ReportData) -> Iterator[Section]:

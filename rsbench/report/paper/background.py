@@ -9,6 +9,7 @@ import pandas as pd
 
 from rsbench.report.paper.data import ReportData
 from rsbench.report.paper.layout import Cell, Section, Table, by_eps, cells, eps_title, over_seeds
+from rsbench.report.uncertainty_text import headline
 
 _LISTED_SETS = 30
 _CALIBRATION = {
@@ -63,12 +64,13 @@ def uncertainty(data: ReportData) -> Iterator[Section]:
 
 
 def _by_score(name: str, words: str, rows: pd.DataFrame, values: str) -> list[Table]:
-    """Entropy first, which every model has. Showing each model's best score would choose on the test data."""
-    table, found = by_eps(rows, ["model", "score"], values), []
-    header = ["Model", "Score", *map(eps_title, table.columns)]
-    if len(usual := table.query("score == 'entropy'")):
-        found.append(Table(name, f"{words}.", header, cells(usual), 2))
-    return [*found, Table(f"{name}_scores", f"{words}: every score.", header, cells(table), 2, folded=bool(found))]
+    table = by_eps(rows, ["model", "score"], values)
+    header, usual = (
+        ["Model", "Score", *map(eps_title, table.columns)],
+        by_eps(headline(rows), ["model", "score"], values),
+    )
+    every = Table(f"{name}_scores", f"{words}: every score.", header, cells(table), 2, folded=True)
+    return [Table(name, f"{words}.", header, cells(usual), 2), every]
 
 
 def cost(data: ReportData) -> Iterator[Section]:

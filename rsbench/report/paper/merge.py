@@ -49,6 +49,13 @@ def _read(folder: Path, name: str, images: bool) -> Source:
     stages = {stage: record for stage, record in opened.stages.items() if stage in (*REPORTED, "budget")}
     if not stages.keys() & set(REPORTED):
         raise InputError(f"{folder} has nothing to report yet. Run 'rsbench attack', 'audit' or 'uncertainty' in it.")
+    if changed := [
+        file for stage in stages for file in opened.changed(stage) if file.endswith((".csv", ".json", ".png"))
+    ]:
+        raise InputError(
+            f"Cannot read the results in {folder}: {', '.join(changed)} is gone, cut off or changed. Repeat the "
+            "command that wrote it, which takes its results from the store."
+        )
     files = [file for stage in stages.values() for file in stage["files"]]
     try:
         tables = {table: read_table(folder / f"{table}.csv") for table in _TABLES if f"{table}.csv" in files}
@@ -123,7 +130,7 @@ def _tell_apart(sources: Sequence[Source]) -> None:
 
 
 def _recipe(stage: dict[str, Any], model: dict[str, Any]) -> list[Any]:
-    settings = {name: value for name, value in stage["settings"].items() if name not in _SAME_MODEL_DESPITE}
+    settings = {name: value for name, value in stage["settings"].items() if value and name not in _SAME_MODEL_DESPITE}
     return [settings, stage["data"].get("train"), None if "checkpoint" in model else model["key"]]
 
 
