@@ -57,7 +57,8 @@ def follow(cli, project, net, digits, monkeypatch):
         elif words[0] == "make":
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         elif words[0] == "python":
-            assert all(word in (ROOT / words[1]).read_text() for word in words if word.startswith("--"))
+            source = (ROOT / words[1]).read_text() + (ROOT / "benchmarks/harness.py").read_text()
+            assert all(f'"{word}"' in source for word in words if word.startswith("--"))
         elif {"slurm", "--text"} & set(words):  # a cluster, and a pretrained encoder
             assert main.commands[words[1]].make_context(words[1], words[2:]).params
         elif words != ["source", ".venv/bin/activate"]:
@@ -122,7 +123,7 @@ def test_the_guide(follow, net, digits):
 
 OTHERS = {  # the runs that a page takes to be there, and something that following it prints or writes
     "attacks.md": ([], "two_steps"),
-    "audit.md": (["mnist"], "no-evidence"),
+    "audit.md": (["mnist"], "runs/mnist/verdicts.csv"),
     "own-competitor.md": ([], "runs/smoothing/report.html"),
     "python.md": (["cifar10"], "runs/a/clean.csv"),
     "report.md": (["a", "b"], "paper/report.html"),

@@ -45,7 +45,7 @@ def check_the_main_job(*flags):
     shutil.rmtree("source")
     assert call("new/bin/python", "-c", "import rsbench; print(rsbench.__file__)").startswith(str(Path.cwd() / "new"))
     assert "worst-case" in call("new/bin/rsbench", "run", *SMALL.split(), *flags, "--out", "out")
-    assert "Verdicts" in Path("out/report.html").read_text(encoding="utf-8")
+    assert any("Verdicts" in file.read_text(encoding="utf-8") for file in Path("out").rglob("report.html"))
 
 
 def test_a_wheel_runs_a_study_on_the_lowest_versions_that_are_allowed():
@@ -54,8 +54,9 @@ def test_a_wheel_runs_a_study_on_the_lowest_versions_that_are_allowed():
     uv("pip", "compile", "source/pyproject.toml", *extras, "--resolution", "lowest-direct", "--output-file", "low.txt")
     install("--requirement", "low.txt", *Path("dist").glob("*.whl"))
     assert "numpy==1.26.0" in Path("low.txt").read_text()
+    Path("grid.toml").write_text("sets = [3, 5]")
     attacks = "fgsm,pgd,adaptive,art:FGSM"
-    check_the_main_job("--model", "cnn,rsnn", "--method", "umap", "--sets", "3,5", "--attack", attacks)
+    check_the_main_job("--model", "cnn,rsnn", "--method", "umap", "--config", "grid.toml", "--attack", attacks)
     cells = [*Path("out/cells").iterdir()]
     assert len(cells) == 2 and "Verified" in call("new/bin/rsbench", "verify", "--out", cells[0])
 

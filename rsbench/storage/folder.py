@@ -65,8 +65,11 @@ class RunFolder:
         self.stages = self.read("manifest.json").get("stages", {})  # another command may have just ended
 
     def changed(self, stage: str) -> list[str]:
-        """Its files that are gone, or not as they were written. In format 1 only a table's cut-off line shows."""
-        sums = self.stages[stage].get("checksums", {})
+        """Its files that are gone, or not as they were written. In format 1 only a table's cut-off line shows.
+
+        Two stages may write one file, which is then the later one's.
+        """
+        sums = {name: value for one in self.stages.values() for name, value in one.get("checksums", {}).items()}
 
         def is_intact(name: str) -> bool:
             content = (self.path / name).read_bytes()

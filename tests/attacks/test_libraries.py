@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,3 +99,23 @@ def test_importing_art_touches_neither_home_nor_logging(tmp_path):
 def test_bad_calls_are_refused(net, digits, name, cause):
     with pytest.raises(InputError, match=cause):
         rsbench.evaluate(net, *digits, "0.1", attack=name)
+
+
+@pytest.mark.parametrize(("name", "norm"), [("Pixle", "linf"), ("EADL1", "linf"), ("CW", "linf"), ("BIM", "l2")])
+def test_an_attack_of_another_norm_is_refused(net, digits, name, norm):
+    with pytest.raises(InputError, match="does not attack in L"):
+        rsbench.evaluate(net, *digits, "0.1", attack=f"torchattacks:{name}", norm=norm)
+
+
+def test_an_attack_for_colour_images_is_refused_before_training():
+    with pytest.raises(InputError, match="3 channels"):
+        rsbench.attack(model="cnn", attack="torchattacks:TIFGSM", out="out")
+    assert not Path("out/store/checkpoints").exists()
+
+
+def test_spsa_takes_steps_that_suit_eps_and_an_attack_weaker_than_fgsm_gets_a_note(net, digits):
+    names = ["torchattacks:SPSA(nb_sample=32)", "torchattacks:PGD(alpha=0.0001,random_start=False)"]
+    results = rsbench.evaluate(net, *digits, "0.4", attack=names, limit=12)
+    assert correct(results, names[0])[0] <= 3
+    (note,) = [note for note in results.notes if "one fgsm step" in note]
+    assert "torchattacks:PGD" in note

@@ -148,3 +148,14 @@ def named(name, function=one_step):
 def test_a_bad_attack_is_refused(net, digits, attack, cause):
     with pytest.raises(rsbench.InputError, match=cause):
         rsbench.evaluate(net, *digits, "0.1", attack=attack)
+
+
+def test_a_files_attack_goes_in_a_list_and_follows_a_helper_on_the_search_path(project, cli, monkeypatch, tmp_path):
+    Path("lib").mkdir()
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    Path("lib/shares.py").write_text("SHARE = 1")
+    Path("mine.py").write_text(SOURCE.replace("SHARE = 1", "from shares import SHARE"))
+    flags = [*project, "--attack", "mine.py:one_step,fgsm"]
+    assert "one_step" in cli(*flags) and "Attacking" not in cli(*flags)
+    Path("lib/shares.py").write_text("SHARE = 0.5")
+    assert "Attacking" in cli(*flags)

@@ -8,7 +8,7 @@ from rsbench.attacks import registry
 from rsbench.attacks.attack import run_attack
 from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.deployed import DeployedModel
-from rsbench.attacks.threats import NORMS
+from rsbench.attacks.threats import NORMS, find_norm
 from rsbench.attacks.threats.base import ThreatGrid
 from rsbench.config.settings import Settings
 from rsbench.core.classifier import Classifier
@@ -100,3 +100,14 @@ def test_attacks_take_any_shape_and_a_domain_for_each_feature(norm, shape):
         assert not result.judge.counter.flags["outside_threat"].any()
         assert attack.name not in ("fgsm", "adaptive") or torch.equal(result.broken[:, 0], breakable)
         assert attack.name != "square" or result.broken.sum() > breakable.sum() / 2
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_a_step_from_a_large_feature_is_not_lost_to_rounding(norm):
+    """At 100, float32 rounds x + ε to a value beyond the judge's tolerance."""
+    grid = ThreatGrid(find_norm(norm), (Fraction(1, 20),), Domain.of("table"))
+    x = 100 + torch.rand(50, 1, 1, 3)
+    stepped = grid.around(x).step(x, torch.ones_like(x), 1.0)
+    points, inside = grid.rounded_inward(stepped, x, torch.zeros(50, dtype=torch.long))
+    assert inside.all() and grid.contains(points, x).all() and torch.allclose(points, stepped, rtol=0, atol=2e-5)
+    assert not grid.rounded_inward(x + 0.051, x, torch.zeros(50, dtype=torch.long))[1].any()

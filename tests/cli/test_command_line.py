@@ -162,3 +162,25 @@ def test_names_stay_text(project, cli, name, cell):
     shutil.copy("data.npz", f"{name}.npz")
     cli(*project, "--data", f"{name}.npz")
     assert set(pd.read_csv("out/accuracy.csv")["dataset"]) == {cell}
+
+
+def test_a_narrower_attack_says_what_leaves_the_tables_and_how_to_get_it_back(project, cli):
+    cli(*project)
+    printed = " ".join(cli(*project, "--eps", "0,0.1").split())
+    assert "No longer in the tables: ε = 0.05" in printed and "--eps 0,1/20,1/10" in printed
+
+
+def test_a_model_that_raises_is_left_out_of_a_run_and_the_others_are_not(project, cli):
+    Path("models.py").write_text(
+        "import torch, net\n"
+        "def sound():\n"
+        "    return net.mine()\n"
+        "def fragile():\n"
+        "    made = net.mine()\n"
+        "    made.register_forward_pre_hook(lambda _, given: None if len(given[0]) <= 8 else 1 / 0)\n"
+        "    return made\n"
+    )
+    flags = ["--data", "data.npz", "--out", "out", "--eps", "0", "--score", "entropy"]
+    printed = " ".join(cli("run", "--model", "models.py:fragile,models.py:sound", *flags, status=1).split())
+    assert "fragile is left out" in printed and "division by zero" in printed
+    assert "sound" in Path("out/accuracy.csv").read_text() and "fragile" not in Path("out/accuracy.csv").read_text()

@@ -166,3 +166,13 @@ def test_texts_are_budgeted_trained_and_scored_but_not_attacked(news, cli):
     assert torch.allclose(model(x), torch.cat([model(one[None]) for one in x]), atol=1e-4)
     model.backbone.net.net.save_pretrained("bert")
     assert "Training cnn" in cli("train", "--out", "runs/news", "--model", "cnn", "--epochs", 5)
+
+
+def test_excels_separator_line_is_obeyed_a_title_is_named_and_a_long_cell_is_read(wine):
+    Path("excel.csv").write_text("sep=;\n" + wine.to_csv(index=False, sep=";"))
+    assert same(load("excel.csv"), load("wine.csv"))
+    Path("titled.csv").write_text("Wines of 1991\n" + wine.to_csv(index=False))
+    with pytest.raises(rsbench.InputError, match="no title above it, and it is 'Wines of 1991'"):
+        load("titled.csv")
+    wine.assign(remark=["long " * 40_000, *["short"] * (len(wine) - 1)]).to_csv("long.csv", index=False)
+    assert same(load("long.csv", ignore=("remark",)), load("wine.csv"))

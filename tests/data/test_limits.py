@@ -31,6 +31,24 @@ def huge_picture():
     return ["--data", "pictures"]
 
 
+def thin_picture():
+    for label in "01":
+        Path("pictures", label).mkdir(parents=True)
+        Image.new("L", (20_000, 1)).save(f"pictures/{label}/a.png")
+    return ["--data", "pictures", "--resize", 256]
+
+
+def wide_array():
+    np.savez_compressed("wide.npz", x_test=np.zeros((2, 1, 5000), np.uint8), y_test=[0, 1])
+    return ["--data", "wide.npz"]
+
+
+def huge_checkpoint():
+    with Path("net.pt").open("wb") as file:
+        file.truncate(17 * 2**30)  # sparse
+    return []
+
+
 def settings_file(text):
     Path("big.toml").write_text(text)
     return ["--config", "big.toml"]
@@ -42,6 +60,11 @@ CASES = {
     "array larger than its archive": (lambda: blank_archive(8 * 1024), "Cannot read"),
     "picture": (huge_picture, "4096"),
     "grid": (lambda: ["--eps", "0:1:0.000001"], "200"),
+    "thin picture": (thin_picture, "more than 67108864"),
+    "wide array": (wide_array, "4096"),
+    "checkpoint": (huge_checkpoint, "16 GiB"),
+    "seeds": (lambda: ["--seeds", ",".join(map(str, range(100_000)))], "at most 1000"),
+    "many ranges": (lambda: ["--eps", ",".join(f"0:{k}/30000" for k in range(1, 9000))], "200"),
     "grid past counting": (lambda: ["--eps", "0:1:1/1000000000000000000000000"], "200"),
     "ablation": (lambda: settings_file("".join(f"{k} = {[*range(1, 999)]}\n" for k in ("steps", "draws"))), "1000"),
     "settings": (lambda: settings_file("#" * 2**21), "1 MiB"),

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,8 @@ import torch
 from toys import tables
 
 import rsbench
-from rsbench.execution.executors import JobResult
+from rsbench.config.settings import checked_settings
+from rsbench.execution.executors import JobResult, Slurm
 
 STUDY = """
 model = ["cnn", "rsnn"]
@@ -166,3 +168,27 @@ def test_two_processes_on_one_folder_corrupt_nothing(tmp_path):
         process.join(300)
         assert process.exitcode == 0
     assert tables(tmp_path / "shared") == tables(tmp_path / "alone") and weights("shared") == weights("alone")
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_is_told_so_and_does_not_hang():
+    Path("script.py").write_text("import rsbench\nrsbench.train(config='study.toml', model='cnn', workers=2)")
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=200, check=False)
+    assert done.returncode == 1 and '__name__ == "__main__"' in done.stderr
+
+
+def test_what_slurms_programs_are_given(monkeypatch, tmp_path):
+    """Stand-ins note their arguments and variables. No job ever runs."""
+    pytest.importorskip("submitit")
+    for name, answer in {"sbatch": "Submitted batch job 7", "squeue": "", "srun": "", "scancel": ""}.items():
+        Path(name).write_text(f'#!/bin/sh\n(echo "$@"; env; cat "$1") >{name}.seen 2>&1\necho {answer}')
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "5")
+    monkeypatch.setenv("SQUEUE_PARTITION", "other")
+    settings = checked_settings({"cpus": 4, "sbatch": {"requeue": False, "clusters": "far"}})
+    assert "cancelled or killed" in Slurm(settings, Path("out")).run([int])[0].error
+    submitted, asked = Path("sbatch.seen").read_text(), Path("squeue.seen").read_text()
+    assert re.search(r"srun .*--cpus-per-task=4", submitted)
+    assert not re.search("SLURM_MEM_PER_NODE|requeue|wckey", submitted)
+    assert "--all" in asked and "--clusters=far" in asked and "SQUEUE_PARTITION" not in asked

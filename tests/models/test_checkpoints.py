@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from toys import Around, correct
@@ -272,3 +273,31 @@ def test_a_thousand_classes_cost_adaptive_little_more_than_ten(net, digits):
         results = rsbench.evaluate(model, *digits, "0.05", attack="adaptive")
         cost.append(results.cost[["forwards", "backwards"]].to_numpy().sum() / correct(results)[0])
     assert cost[1] <= 2 * cost[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("save", "advice"),
+    [
+        (lambda net: torch.save(net.state_dict(), "w.pt", pickle_protocol=4), "without pickle_protocol"),
+        (lambda net: torch.jit.trace(net, torch.rand(1, 1, 8, 8)).save("w.pt"), r"torch\.jit\.load"),
+    ],
+)
+def test_a_sound_file_that_cannot_be_loaded_gets_the_right_advice(net, save, advice):
+    save(net)
+    with pytest.raises(InputError, match=advice):
+        load_weights(net, Path("w.pt"))
+
+
+def test_a_recorded_version_and_tied_weights_load():
+    def tied():
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+        model[1].weight = model[0].weight
+        return model
+
+    saved = tied()
+    torch.save({"model": saved.state_dict(), "torch": torch.__version__}, "w.pt")
+    safetensors.torch.save_model(saved, "w.safetensors")
+    for file in ("w.pt", "w.safetensors"):
+        load_weights(model := tied(), Path(file))
+        assert torch.equal(model[1].weight, saved[0].weight)

@@ -13,6 +13,7 @@ from toys import Around, linear_problem, tables
 import rsbench
 from rsbench.data.named import load_digits
 from rsbench.data.unlabelled import load_ood
+from rsbench.report.uncertainty_text import headline
 
 LOWER_IS_WORSE = {
     "error_auroc": 1,
@@ -161,3 +162,8 @@ def test_predict_names_the_class_the_sets_and_what_to_reject(cli, trained_run):
     assert all(part in printed for part in ("accept (entropy", "REJECT", "belief to plausibility", " or ", "vacuity"))
     assert "absent.png" in cli("predict", "absent.png", "--out", "out", status=2)
     assert Path("out/settings.json").read_bytes() == memory
+
+
+def test_the_headline_score_is_fixed_beforehand():
+    rows = pd.DataFrame({"model": [*"aabb"], "score": ["energy", "entropy", "vacuity", "odin"], "auroc": [9, 1, 9, 1]})
+    assert headline(rows)["score"].tolist() == ["entropy", "odin"]

@@ -1,3 +1,5 @@
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -124,3 +126,24 @@ def test_wrong_answers_that_a_later_stage_finds_enter_the_worst_case_and_verify(
     assert "worst case includes breaks" in cli("attack", "--out", "out")
     assert pd.read_csv("out/samples.csv").query("attack == 'worst-case'").equals(worst)
     cli("verify", "--out", "out")
+
+
+@pytest.mark.parametrize("checksums", [True, False], ids=["format 2", "format 1"])
+def test_tables_that_leave_out_stored_breaks_fail(saved, cli, checksums):
+    samples, accuracy = pd.read_csv("out/samples.csv"), pd.read_csv("out/accuracy.csv")
+    samples.loc[samples["broken_at"] > 0, ["broken_at", "broken_by"]] = np.nan
+    for column in ("correct", "accuracy"):
+        accuracy[column] = accuracy[column].max()
+    samples.to_csv("out/samples.csv", index=False)
+    accuracy.to_csv("out/accuracy.csv", index=False)
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    if not checksums:
+        del manifest["stages"]["attack"]["checksums"]
+    Path("out/manifest.json").write_text(json.dumps(manifest))
+    assert not rsbench.verify("out").ok
+
+
+def test_a_table_that_two_stages_write_is_the_later_ones(trained_run):
+    settings = {"out": shutil.copytree(trained_run, "run"), "model": "cnn"}
+    rsbench.attack(**settings, attack="fgsm", eps="0,0.2", limit=6, save_adversarial=True)
+    assert rsbench.verify("run").ok

@@ -26,7 +26,8 @@ def test_a_run_killed_again_and_again_ends_with_the_same_tables_and_weights(tmp_
 
     def put_then_die(store, namespace, key, card, tensors):
         entry = put(store, namespace, key, card, tensors)
-        if namespace != "shards" and not namespace.startswith("witnesses"):
+        is_part = namespace.startswith(("shards", "witnesses")) or card.get("attack") == "uncertainty"  # of the next
+        if not is_part:
             stored.append((namespace, key))
             if len(stored) % (9 if namespace.startswith("uncertainty") else 4) == 2:
                 raise KeyboardInterrupt
@@ -108,10 +109,13 @@ def test_changed_steps_rerun_the_attack(project, cli):
     assert costs[1] > 5 * costs[0]
 
 
-def test_the_batch_shrinks_when_memory_runs_out(net, digits, tmp_path):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
+def test_the_batch_shrinks_when_memory_runs_out(net, digits, tmp_path, error):
     def small_memory(x):
         if len(x) > 20:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise error
         return x
 
     settings = {"attack": "pgd,adaptive", "effort": "quick", "batch_size": 64}
@@ -119,3 +123,44 @@ def test_the_batch_shrinks_when_memory_runs_out(net, digits, tmp_path):
     device = json.loads((tmp_path / "manifest.json").read_text())["device"]
     assert (device["batch_size"], device["batch_shrunk_from"]) == (16, [64, 32])
     assert correct(results) == correct(rsbench.evaluate(net, *digits, "0.1", **settings))
+
+
+def test_a_model_that_differs_only_on_dark_images_gets_no_stale_result(net, digits, tmp_path):
+    model, settings = Around(net), {"attack": "fgsm", "out": tmp_path}
+    first = rsbench.evaluate(model, *digits, "0", **settings)
+    model.before = lambda x: torch.where(x.mean((1, 2, 3), keepdim=True) < 0.28, x.flip(2), x)
+    expected = int((model(digits[0]).argmax(1) == digits[1]).sum())
+    assert correct(rsbench.evaluate(model, *digits, "0", **settings)) == [expected] < correct(first)
+
+
+def test_a_model_resumes_where_rounding_differs(net, digits, tmp_path):
+    """As it does with other threads, or on another processor."""
+    model, settings = Around(net), {"attack": "pgd", "out": tmp_path}
+    rsbench.evaluate(model, *digits, "0.1", **settings)
+    before = sorted(tmp_path.glob("store/attacks/**/*"))
+    model.after = lambda z: z * (1 + 2**-22)
+    rsbench.evaluate(model, *digits, "0.1", **settings)
+    assert sorted(tmp_path.glob("store/attacks/**/*")) == before
+
+
+@pytest.mark.parametrize("released", [False, True], ids=["format 2", "format 1"])
+def test_a_damaged_card_changes_no_figure(project, cli, tmp_path, released):
+    cli(*project)
+    before = tables(tmp_path / "out")
+    for file in tmp_path.glob("out/store/attacks/*/*/*.json"):
+        card = json.loads(file.read_text()) | {"eps": ["1/200", "1/100"]}
+        if released:
+            del card["card_sha256"]
+        file.write_text(json.dumps(card | {"format": 1} if released else card))
+    assert "does not match its card" in cli(*project)
+    assert tables(tmp_path / "out") == before
+
+
+def test_a_cut_off_table_makes_no_report_and_one_saved_by_a_spreadsheet_does(project, cli):
+    cli(*project)
+    file = Path("out/accuracy.csv")
+    lines = file.read_text().splitlines()
+    file.write_text("\r\n".join(lines), encoding="utf-8-sig")
+    cli("report", "--out", "out")
+    file.write_text("\n".join(lines[:-2]) + "\n")
+    assert "accuracy.csv" in cli("report", "--out", "out", status=2)

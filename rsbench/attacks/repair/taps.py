@@ -1,4 +1,4 @@
-"""ModelSpec, or replacing, the tables of scores that a forward pass makes on its way to the output."""
+"""Reading, or replacing, the tables of scores that a forward pass makes on its way to the output."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
