@@ -39,6 +39,11 @@ class Attack:
     needs_surrogate: bool = False
     version: str = "1"
     """Change this when a change of code makes stored results stale."""
+    is_revised: Callable[[bool, int], bool] = lambda *_: False
+    """Whether a second version is needed for a model, given whether it is a user's, and its number of classes."""
+
+    def version_for(self, is_users: bool, n_classes: int) -> str:
+        return self.version + ".2" * self.is_revised(is_users, n_classes)
 
 
 class AttackResult(NamedTuple):

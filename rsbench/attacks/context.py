@@ -15,6 +15,7 @@ from rsbench.attacks.threats import Threat
 from rsbench.core.choices import Effort
 
 CLEARANCE = 1e-3  # in log-probability: far more than two machines' rounding differs by
+_ABOVE_NOISE = 0.3
 Callback = Callable[[Tensor, Tensor, Response], object]
 
 
@@ -33,6 +34,8 @@ class AttackContext:
     oracle: ModelOracle
     surrogate: ModelOracle | None
     config: AttackConfig
+    holds_back: bool = False
+    """Whether points that succeed only within a random model's noise wait for a final `flush`."""
     _waiting: dict[int, tuple[float, int, Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -94,7 +97,7 @@ class AttackContext:
         if self.oracle.model.random:  # a trial with as many draws as the judge makes, but other ones
             draws = self.oracle.fresh_draws(self.judge.model.draws)
             margin = self.oracle.query(points[wrong], rows[wrong], draws=draws).margin
-        clear = (margin > CLEARANCE) & (self.judge.chances(rows[wrong], levels[wrong]) > 1)
+        clear = (margin > (_ABOVE_NOISE if self.holds_back else CLEARANCE)) & (self.judge.chances(rows[wrong], levels[wrong]) > 1)
         waiting = ~clear & (margin >= 0)
         for place, value in zip(wrong[waiting].tolist(), margin[waiting].tolist(), strict=True):
             row = int(rows[place])
@@ -105,8 +108,10 @@ class AttackContext:
             return None
         return (self.judge.level[rows] > levels).nonzero()[:, 0]
 
-    def flush(self) -> None:
+    def flush(self, final: bool = False) -> None:
         """Submit each sample's best waiting point. Call this at the end of every run of offers."""
+        if self.holds_back and not final:
+            return
         held = {row: best for row, best in self._waiting.items() if self.judge.level[row] > best[1]}
         self._waiting.clear()
         if held:

@@ -1,22 +1,27 @@
 """Choosing a repair by trial: the best is that whose gradients reach a wrong answer in the fewest steps."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from rsbench.attacks.context import AttackContext
+from rsbench.attacks.fit_readout import with_readout
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import ModelOracle
-from rsbench.attacks.repair.proposals import propose
+from rsbench.attacks.repair.proposals import Proposals, propose
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.roughness import ROUGH, slope_error
 from rsbench.attacks.threats.base import Threat, unit_length
+from rsbench.core.classifier import Classifier
 from rsbench.core.compute import is_out_of_memory
+from rsbench.core.digest import digest
 from rsbench.core.seeds import make_generator
 
 log = logging.getLogger(__name__)
@@ -25,65 +30,101 @@ PILOT = 32
 _COMPARED = 16  # samples on which two repairs must differ for both to be tried
 _WALK = tuple(1.5**step / 16 for step in range(12))  # in ε; they add up to 16
 _CLEARLY = 0.15  # steps of the walk, on average: about 6% of the distance
+_NEARLY, _MOST_OTHERS = 1.5, 2
 _JITTERS = (0.25, 1.0)  # of the change that a corner of the ball makes to a pixel
 
 
-def with_repair(context: AttackContext) -> AttackContext:
+class Selection(NamedTuple):
+    repairs: tuple[Repair, ...] = (Repair(),)
+    """The best, and then others that do nearly as well by other means."""
+    proposals: Proposals | None = None
+
+    @property
+    def exact(self) -> Repair | None:
+        """The first that follows the model's own values."""
+        return next((repair for repair in self.repairs if not repair.changes_values), None)
+
+
+_LATEST = WeakKeyDictionary[Classifier, tuple[str, Selection]]()
+"""An audit asks three times for that of one model and shard."""
+
+
+def with_repair(context: AttackContext, keep_values: bool = False) -> AttackContext:
     """The context with the best repair of its oracle, at the top of the grid. The judge keeps the original."""
-    repair = best_repair(context.oracle, context.grid.around(context.x))
+    return applied(context, select_repairs(context.oracle, context.grid.around(context.x), keep_values).repairs[0])
+
+
+def applied(context: AttackContext, repair: Repair) -> AttackContext:
     for remedy in repair.remedies + ["no_gradient"] * repair.blind:
         context.counter.flag(remedy, context.rows)
     return replace(context, oracle=context.oracle.repaired(repair))
 
 
-def best_repair(oracle: ModelOracle, threat: Threat) -> Repair:
-    """``threat`` is that of the oracle's first rows. The attack's generator and flags stay untouched."""
+def select_repairs(oracle: ModelOracle, threat: Threat, keep_values: bool = False) -> Selection:
+    """``threat`` is that of the oracle's rows. The attack's generator and flags stay untouched."""
     if not oracle.model.is_external:
-        return Repair()
-    counter, generator = oracle.counter.branch(PILOT), make_generator("repair")
-    aside = replace(oracle, counter=counter, generator=generator, margin=MISCLASSIFICATION.margin)
-    return _Trials(aside, threat[:PILOT]).best()
+        return Selection()
+    key, known = digest([threat.origin, threat.radius, threat.symbol, keep_values]), _LATEST.get(oracle.model)
+    if not known or known[0] != key:
+        counter, generator = oracle.counter.branch(len(threat.origin)), make_generator("repair")
+        aside = replace(oracle, counter=counter, generator=generator, margin=MISCLASSIFICATION.margin)
+        known = _LATEST[oracle.model] = key, _Trials(aside, threat).select(keep_values)
+    return known[1]
 
 
 class _Trials:
     def __init__(self, oracle: ModelOracle, threat: Threat) -> None:
-        self.oracle, self.threat = oracle, threat
-        self.rows = torch.arange(len(threat.origin), device=threat.origin.device)
+        self.oracle, self.whole, self.threat = oracle, threat, threat[:PILOT]
+        self.rows = torch.arange(len(self.threat.origin), device=threat.origin.device)
         self.draws = oracle.fresh_draws(1)
+        self._steps: dict[Repair, float] = {}
 
-    def best(self) -> Repair:
+    def select(self, keep_values: bool) -> Selection:
         oracle, x = self.oracle, self.threat.origin
         with torch.enable_grad():
             found = unless_it_fails(lambda: propose(oracle.model, x, self.draws, oracle.batcher, oracle.counter.count))
-        best = Repair()
+        best, others = Repair(), []
         if found:
-            likeliest = next(iter(found.scores), None)
-            best = self._fastest([replace(repair, scores=likeliest) for repair in (best, *found.gradients)])
+            offered = [repair for repair in (best, *found.gradients) if not (keep_values and repair.changes_values)]
+            offered = [replace(repair, scores=next(iter(found.scores), None)) for repair in offered]
+            if found.features:
+                fit = partial(with_readout, oracle, self.whole, Repair(passages=("steps",)), found.features)
+                offered += filter(None, [unless_it_fails(fit)])
+            best, *others = self._ranked(offered)
             order = (None, *found.scores) if found.unsquashed else (*found.scores, None)
-            best = self._fastest([replace(best, scores=scores) for scores in order])
+            best = best if best.readout else self._ranked([replace(best, scores=scores) for scores in order])[0]
         errors = slope_error(oracle.repaired(best), self.threat, self.rows)
         if errors.nanmedian() > ROUGH:
             pixel = float((self.threat.random_corner(oracle.generator) - x).abs().flatten(1).amax(1).median())
-            best = self._fastest([best, *(replace(best, jitter=share * pixel) for share in _JITTERS)])
-        return replace(best, blind=bool(errors.isnan().float().mean() > 0.5))
+            best = self._ranked([best, *(replace(best, jitter=share * pixel) for share in _JITTERS)])[0]
+        blind = bool(errors.isnan().float().mean() > 0.5)
+        return Selection((replace(best, blind=blind), *(others if best.remedies else ())), found)
 
-    def _fastest(self, repairs: list[Repair]) -> Repair:
-        """A later one must be clearly faster than an earlier one. Those with equal gradients are walked once."""
+    def _ranked(self, repairs: list[Repair]) -> list[Repair]:
+        """The fastest, and those that are nearly as fast. A later one must be clearly faster to come first.
+
+        Those with equal gradients are walked once.
+        """
         distinct: list[tuple[Repair, Tensor]] = []
         if len(set(repairs)) == 1:
-            return repairs[0]
+            return repairs[:1]
         for repair in dict.fromkeys(repairs):
             gradient = unless_it_fails(partial(self._gradient, repair))
             if gradient is not None and not any(torch.allclose(gradient, seen, atol=1e-4) for _, seen in distinct):
                 distinct.append((repair, gradient))
         if len(distinct) < 2:
-            return distinct[0][0] if distinct else Repair()
-        best, fewest = Repair(), float("inf")
+            return [distinct[0][0] if distinct else Repair()]
+        best, fewest = Repair(), math.inf
         for repair, _ in distinct:
-            steps = unless_it_fails(partial(self._walk, repair))
-            if steps is not None and steps < fewest - _CLEARLY:
-                best, fewest = repair, steps
-        return best
+            if repair not in self._steps:
+                steps = unless_it_fails(partial(self._walk, repair))
+                self._steps[repair] = math.inf if steps is None else steps
+            if self._steps[repair] < fewest - _CLEARLY:
+                best, fewest = repair, self._steps[repair]
+        near = [repair for repair, _ in distinct if repair != best and self._steps[repair] < fewest + _NEARLY]
+        near.sort(key=self._steps.__getitem__)
+        exact = [repair for repair in near if not repair.changes_values]
+        return [*dict.fromkeys([best, *near[:_MOST_OTHERS], *exact[:1]])]
 
     def _gradient(self, repair: Repair) -> Tensor:
         x, rows = self.threat.origin[:_COMPARED], self.rows[:_COMPARED]

@@ -85,6 +85,8 @@ class Classifier(nn.Module):
     """Whether the outputs depend on the draws."""
     depends_on_batch = False
     """Whether a sample's outputs depend on its neighbours or its place; the judge then sees it alone."""
+    draws_as_copies = False
+    """Whether one call makes several draws, as copies of the sample in its batch."""
     is_external = False
     """Whether it is a user's module, whose class scores are only its outputs, and which may need repair."""
     differentiable = True

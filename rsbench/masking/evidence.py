@@ -1,6 +1,8 @@
 """What the audit knows of one model at one ε. Arrays are [n], over the audited images."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
@@ -45,17 +47,19 @@ class Path(NamedTuple):
 @dataclass(frozen=True)
 class Attacked:
     record: Record
-    """Over the audit's grid, whose last ε is the audited one."""
+    """Over the audit's grid."""
+    level: int
+    """The place in that grid of the ε that is judged."""
     unbroken: np.ndarray
     """Not broken by any attack."""
-    longer: np.ndarray
+    longer: np.ndarray = field(default_factory=lambda: np.empty(0))
     """Survives ``pgd`` with twice the steps."""
-    doubled: dict[str, np.ndarray]
+    doubled: dict[str, np.ndarray] = field(default_factory=dict)
     """Survives each conventional attack at twice ε. Empty if ε spans the domain already."""
-    unbounded: dict[str, np.ndarray]
+    unbounded: dict[str, np.ndarray] = field(default_factory=dict)
 
     def survivors(self, attack: str) -> np.ndarray:
-        return ~self.record.attacks[attack].broken[:, -1]
+        return ~self.record.attacks[attack].broken[:, self.level]
 
     @cached_property
     def right(self) -> np.ndarray:
@@ -80,6 +84,13 @@ class Attacked:
         return self.reported & ~self.unbroken
 
 
+def most_wrong(record: Record, grid: Sequence[Fraction]) -> Attacked:
+    """At the ε where the conventional attacks miss the most samples; of several, the largest."""
+    unbroken = ~record.ledger.broken(grid)
+    each = [Attacked(record, level, unbroken[:, level]) for level, eps in enumerate(grid) if eps]
+    return max(reversed(each), key=lambda attacked: attacked.missed.sum())
+
+
 @dataclass(frozen=True)
 class Evidence:
     attacked: Attacked
@@ -89,3 +100,6 @@ class Evidence:
     gives_probabilities: bool
     random: bool
     depends_on_batch: bool
+    optimises: bool
+    """Whether it takes gradients in its own forward pass."""
+    votes: bool

@@ -2,23 +2,26 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rsbench.attacks.attack import run_attack
+from rsbench.attacks.adaptive.cascade import adaptive
+from rsbench.attacks.adaptive.scheduler import SCHEDULES
+from rsbench.attacks.attack import Attack, run_attack
 from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.oracle import ModelOracle
-from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.repair.repaired import Repair
-from rsbench.attacks.select_repair import best_repair
+from rsbench.attacks.select_repair import Selection, select_repairs
 from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import rival_margin
 from rsbench.core.compute import full_precision, is_out_of_memory
 from rsbench.core.errors import summary
+from rsbench.masking.ablation import Ablation
 from rsbench.masking.evidence import Attacked, Path, Planted, Symptoms
 from rsbench.masking.planting import planted_test
 from rsbench.masking.symptoms import symptoms_of
@@ -37,11 +40,20 @@ class Examiner:
     config: AttackConfig
     generator: torch.Generator
     counter: QueryCounter
-    _repair: Repair | None = None
+    selection: Selection | None = None
+    """That of the first shard."""
+
+    @property
+    def _repair(self) -> Repair:
+        return (self.selection or Selection()).repairs[0]
+
+    def ablation(self, x: Tensor, labels: Tensor) -> Ablation:
+        attack = self.attacked.attack
+        return Ablation(self.deployed, x, labels, self.grid, self.config, attack, self._repair, self.counter)
 
     def _oracle(self, x: Tensor, labels: Tensor) -> ModelOracle:
         deployed = self.deployed
-        return ModelOracle(deployed.model, labels, deployed.batcher, self.counter.branch(len(x)), self.generator)
+        return ModelOracle(deployed.proposer, labels, deployed.batcher, self.counter.branch(len(x)), self.generator)
 
     def symptoms(self, shards: Iterable[tuple[np.ndarray, Tensor, Tensor]]) -> Symptoms:
         n = len(self.attacked.right)
@@ -49,8 +61,9 @@ class Examiner:
         found = {name: np.full(n, np.nan) if name in measures else np.zeros(n, bool) for name in Symptoms._fields}
         for rows, x, labels in shards:
             with full_precision(x.device), torch.no_grad():
-                self._repair = self._repair or best_repair(self._oracle(x, labels), self.grid.around(x))
-                seen = symptoms_of(self._oracle(x, labels), self._repair, self.grid.around(x), self.attacked.attack)
+                self.selection = self.selection or select_repairs(self._oracle(x, labels), self.grid.around(x))
+                repair = self.selection.exact or Repair()
+                seen = symptoms_of(self._oracle(x, labels), repair, self.grid.around(x), self.attacked.attack)
             for name, values in seen.items():
                 found[name][rows] = values.cpu().numpy()
         return Symptoms(**found)
@@ -66,14 +79,15 @@ class Examiner:
 
     def path(self, x: Tensor, labels: Tensor) -> Path:
         """Breaks these images again, since the store keeps few examples unless it is asked to."""
-        quick, deployed = replace(self.config, effort="quick"), replace(self.deployed, probe=x[:4])
-        arguments = x, labels, self.grid, quick, self.generator, None, self.counter.count
-        result = run_attack(ATTACKS["adaptive"], deployed, *arguments)
+        schedule = replace(SCHEDULES["quick"], budget=0)
+        attack = Attack("adaptive", partial(adaptive, schedule=schedule, selection=Selection((self._repair,))))
+        arguments = x, labels, self.grid, self.config, self.generator, None, self.counter.count
+        result = run_attack(attack, self.deployed, *arguments)
         broken = result.broken[:, 0].to(x.device)
         if not broken.any():
             return Path(np.empty((0, _POINTS)), np.empty((0, _POINTS)))
         x, ends, labels = x[broken], result.judge.witnesses[broken, 0], labels[broken]
-        oracle = self._oracle(x, labels).repaired(self._repair or Repair())
+        oracle = self._oracle(x, labels).repaired(self._repair)
         model, draws, own = oracle.model, oracle.fresh_draws(), self.attacked.attack == "pgd-own"
 
         def measure(points: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,13 @@
 """From the evidence to one of four verdicts, and the sentences that give it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from rsbench.attacks.ledger import Record
+from rsbench.masking.ablation import Ablation
 from rsbench.masking.causes import causes_of
 from rsbench.masking.checks import CHECKS, Check, skipped
 from rsbench.masking.control import CONTROL
@@ -15,8 +17,8 @@ Word = Literal["masked", "weak-attack", "no-evidence", "inconclusive"]
 TOO_HIGH = 0.02
 FEWEST_IMAGES = 50
 # The corrected survivors are among the reported ones, so all k discordant pairs lean one way, and McNemar's exact
-# two-sided test gives p = 2^(1 − k). That is below 0.05 from six on.
-_SIGNIFICANT = 6
+# two-sided test gives p = 2^(1 − k). Each ε of the grid is tested, at 5% over their number (Bonferroni).
+_LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,27 +38,26 @@ def inconclusive(cause: str, why: str, remedy: str) -> Verdict:
     return Verdict("inconclusive", cause, why, remedy)
 
 
-def verdict_on(evidence: Evidence) -> Verdict:
+def verdict_on(evidence: Evidence, ablation: Callable[[], Ablation]) -> Verdict:
+    """``ablation`` is called only if there is a gap to explain."""
     attacked = evidence.attacked
     checks = {name: check(evidence) for name, check in CHECKS.items()}
-    judged = _judged(evidence, is_rough=checks["7-finite-differences"].status == "fail")
+    judged = _judged(evidence, ablation, is_rough=checks["7-finite-differences"].status == "fail")
     return Verdict(*judged, float(attacked.reported.mean()), float(attacked.unbroken.mean()), checks)
 
 
-def _judged(evidence: Evidence, is_rough: bool) -> tuple[Word, str, str, str]:
+def _judged(evidence: Evidence, ablation: Callable[[], Ablation], is_rough: bool) -> tuple[Word, str, str, str]:
     attacked, record = evidence.attacked, evidence.attacked.record
     missed, n = int(attacked.missed.sum()), len(attacked.missed)
     too_high = missed / n > TOO_HIGH
-    if too_high and missed >= _SIGNIFICANT:
-        if causes := causes_of(evidence, is_rough):
+    tests = record.attacks[attacked.attack].broken.shape[1] - 1
+    if too_high and 2 ** (1 - missed) * tests < _LEVEL:
+        if causes := causes_of(evidence, ablation(), is_rough):
             why = " ".join(f"{cause.name.capitalize()}: {cause.evidence}." for cause in causes)
-            repaired = attacked.survivors(CONTROL.name).mean()
-            why += f" The same PGD on the repaired model gives {repaired:.1%}."
-            if attacked.reported.mean() - repaired <= TOO_HIGH:
-                why += " That is not clearly lower, so the gap may be due to a weak attack instead."
+            why += f" The same PGD on the repaired model gives {attacked.survivors(CONTROL.name).mean():.1%}."
             remedy = f"Report the corrected figure. In your own attacks, {causes[0].remedy}."
             return "masked", "; ".join(cause.name for cause in causes), why, remedy
-        why = f"Stronger attacks broke {missed} samples that {attacked.attack} missed, and no masking shows on them."
+        why = f"Stronger attacks broke {missed} samples that {attacked.attack} missed, and undoing no cause of masking does so."
         return "weak-attack", "", why, "Report the corrected figure. More steps, targets and restarts suffice."
     if nans := max(record.nan_outputs, *(found.flags.get("nan_output", 0) for found in record.attacks.values())):
         why = f"The outputs are NaN for {nans} samples, clean or attacked, which count as wrong."

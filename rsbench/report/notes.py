@@ -144,6 +144,11 @@ def unfinished(seeds: Sequence[Record]) -> Iterator[str]:
             f"adaptive was still breaking samples when its budget ran out ({late} in its last turns), so the true "
             "accuracy is probably lower. A higher --effort gives it more."
         )
+    if count := max(sum(found.flags.get("untried_rivals", 0) for found in one.attacks.values()) for one in seeds):
+        yield (
+            f"for {count} unbroken samples, adaptive never tried some classes that might be within reach, so the true "
+            "accuracy may be lower. A higher --effort tries more."
+        )
 
 
 def _reading(found: Mapping[str, Any], draws: int) -> Iterator[str]:

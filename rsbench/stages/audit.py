@@ -9,20 +9,22 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.counter import QueryCounter
-from rsbench.attacks.ledger import WORST_CASE
+from rsbench.attacks.ledger import WORST_CASE, AttackRecord
+from rsbench.attacks.oracle import EOT_DRAWS
 from rsbench.attacks.registry import ATTACKS
 from rsbench.core.errors import InputError, summary
-from rsbench.core.grid import seven_points
 from rsbench.core.seeds import make_generator
 from rsbench.execution.throughput import Workload
 from rsbench.execution.units import Unit
+from rsbench.masking.ablation import SAMPLES, Ablation
 from rsbench.masking.checks import SIMPLER
 from rsbench.masking.control import CONTROL
-from rsbench.masking.evidence import CONVENTIONAL, Attacked, Evidence
+from rsbench.masking.evidence import CONVENTIONAL, Attacked, Evidence, most_wrong
 from rsbench.masking.examination import PATHS, Examiner
 from rsbench.masking.verdict import collapsed, failure, inconclusive, verdict_on
 from rsbench.models.external.examine import Unfit
@@ -40,12 +42,11 @@ from rsbench.stages.runner import AttackRunner
 log = logging.getLogger(__name__)
 AUDIT_ATTACKS = [*(ATTACKS[name] for name in (*CONVENTIONAL, *SIMPLER, "adaptive")), CONTROL]
 DEFAULT_IMAGES = 500
-_CURVE = 3  # the fewest positive ε that make a curve worth drawing
 _CHECK_PASSES, _PLANTED_PASSES = 25, 6000  # for each sample; for the planted-example test
 
 
 class AuditStage(EvaluationStage):
-    """It takes the run's own grid and shards where they fit, so that the stored attacks serve it too."""
+    """Unless it is given others, it takes the run's own grid and shards, so that the stored attacks serve it too."""
 
     def __init__(self, name: str, context: Context) -> None:
         super().__init__(name, context)
@@ -53,16 +54,13 @@ class AuditStage(EvaluationStage):
         earlier = context.folder.stages.get(name, {}) if context.command == REFRESH else {}
         given = self.grid.eps if settings.eps or not alone or "attack" in context.folder.stages else ()
         asked = settings.grid(settings.audit_eps).eps if settings.audit_eps else given
-        top = asked[-1] if asked else Fraction(self.grid.norm.default_eps)
-        if top not in given[-1:] or sum(eps > 0 for eps in given) < _CURVE:
-            self.grid = self.grid.at(*seven_points(Fraction(0), top))
-        self.grid = self.grid.at(*map(Fraction, earlier["eps"])) if earlier else self.grid
+        self.grid = self.grid.at(Fraction(0), *map(Fraction, earlier.get("eps") or asked or [self.grid.norm.default_eps]))
         whole_shards = math.ceil(DEFAULT_IMAGES / settings.shard_size) * settings.shard_size
         self.limit = settings.audit_limit or min(whole_shards, settings.limit or whole_shards)
         context.skipped_errors = (InputError,) if alone or earlier else (Unfit,)
         if alone or self.applies:
             self.require(AUDIT_ATTACKS, self.grid)
-        if alone and not top:
+        if alone and not self.grid.eps[-1]:
             raise InputError("The audit needs an ε above 0. Give one, such as --eps 8/255.")
 
     @property
@@ -73,6 +71,13 @@ class AuditStage(EvaluationStage):
         """After the model's attacks, some of which it shares."""
         attacks = [unit for unit in self.context.planned if unit.label.startswith(f"attack {name} (seed {seed}),")]
         return super().units_of(name, seed, [*needs, *attacks])
+
+    def runner(self, name: str, seed: int) -> AttackRunner:
+        """Against a user's random model Square gets its queries in passes, since it finds little there."""
+        runner = super().runner(name, seed)
+        if runner.model.random and not runner.model.is_competitor:
+            runner.config = replace(runner.config, queries=math.ceil(runner.config.queries / EOT_DRAWS))
+        return runner
 
     def measure(self, runner: AttackRunner) -> ModelAudit:
         """Whatever a user's model throws becomes its verdict, so that the other models are still audited."""
@@ -87,7 +92,7 @@ class AuditStage(EvaluationStage):
             return ModelAudit(model.name, model.seed, failure(f"It stopped with {summary(error)}"))
 
     def estimate(self, runner: AttackRunner, workload: Workload) -> str:
-        count = sum(estimate_attacks(*run, workload) for run in (*_further_runs(runner), (runner, AUDIT_ATTACKS)))
+        count = sum(estimate_attacks(*run, workload) for run in (*_further_runs(runner, -1), (runner, AUDIT_ATTACKS)))
         workload.add(_CHECK_PASSES, len(runner.test))
         workload.passes += _PLANTED_PASSES
         return f"{count} attacks of a shard, the checks"
@@ -122,30 +127,37 @@ class AuditStage(EvaluationStage):
         }
 
 
-def _further_runs(runner: AttackRunner) -> list[tuple[AttackRunner, list[Attack]]]:
+def _further_runs(runner: AttackRunner, level: int) -> list[tuple[AttackRunner, list[Attack]]]:
     """Those that serve only the checks: PGD with twice the steps, and at twice ε and with no bound on ε."""
-    grid, eps = runner.grid, runner.grid.eps[-1]
+    grid, eps = runner.grid, runner.grid.eps[level]
     widest = Fraction(math.ceil(runner.positive.widest(runner.dataset.shape)))
     longer = replace(runner, grid=grid.at(eps), config=replace(runner.config, steps=2 * runner.config.steps))
     wider = replace(runner, grid=grid.at(min(2 * eps, widest), widest))
     return [(longer, [ATTACKS["pgd"]]), (wider, [ATTACKS[name] for name in CONVENTIONAL])]
 
 
+def _attacked(runner: AttackRunner) -> tuple[Attacked, list[AttackRecord]]:
+    """At the ε where the reported figure is most wrong, and the further runs there. Those may move that ε."""
+    grid, level = runner.grid.eps, None
+    attacked = most_wrong(runner.record(AUDIT_ATTACKS), grid)
+    while attacked.level != level:
+        further = _further_runs(runner, level := attacked.level)
+        longer, wider = (other.record(attacks).attacks for other, attacks in further)
+        attacked = most_wrong(runner.record(AUDIT_ATTACKS), grid)
+    can_double = grid[attacked.level] < further[1][0].grid.eps[-1]
+    doubled = {name: ~wider[name].broken[:, 0] for name in CONVENTIONAL if can_double}
+    unbounded = {name: ~wider[name].broken[:, -1] for name in CONVENTIONAL}
+    attacked = replace(attacked, longer=~longer["pgd"].broken[:, 0], doubled=doubled, unbounded=unbounded)
+    return attacked, [*longer.values(), *wider.values()]
+
+
 def _audit(runner: AttackRunner) -> ModelAudit:
-    model, clean, eps = runner.model, runner.clean(), runner.grid.eps[-1]
+    model, clean = runner.model, runner.clean()
     check_accuracy(runner, clean.wrong)
     if is_collapsed(clean.predictions, clean.labels):
         return ModelAudit(model.name, model.seed, collapsed(clean))
-    further = _further_runs(runner)
-    longer, wider = (other.record(attacks).attacks for other, attacks in further)
-    record, can_double = runner.record(AUDIT_ATTACKS), eps < further[1][0].grid.eps[-1]
-    attacked = Attacked(
-        record,
-        unbroken=~record.ledger.broken([eps])[:, 0],
-        longer=~longer["pgd"].broken[:, 0],
-        doubled={name: ~wider[name].broken[:, 0] for name in CONVENTIONAL if can_double},
-        unbounded={name: ~wider[name].broken[:, -1] for name in CONVENTIONAL},
-    )
+    attacked, runs = _attacked(runner)
+    eps = runner.grid.eps[attacked.level]
 
     def images(chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         for shard in runner.shards:
@@ -159,13 +171,19 @@ def _audit(runner: AttackRunner) -> ModelAudit:
     shown = next(rows for rows in (attacked.missed, attacked.right & ~attacked.unbroken, attacked.right) if rows.any())
     path, loaded = examiner.path(*(part[:PATHS] for part in next(images(shown))[1:])), runner.deployed.model
     traits = loaded.gives_probabilities, loaded.random, loaded.depends_on_batch and not loaded.random
-    evidence, runs = Evidence(attacked, symptoms, planted, path, *traits), [*longer.values(), *wider.values()]
+    found = examiner.selection and examiner.selection.proposals
+    evidence = Evidence(attacked, symptoms, planted, path, *traits, bool(found and found.inner_steps), bool(found and found.votes))
+
+    def ablation() -> Ablation:
+        _, x, labels = zip(*images(attacked.missed & (attacked.missed.cumsum() <= SAMPLES)), strict=True)
+        return examiner.ablation(torch.cat(x), torch.cat(labels))
+
+    verdict = verdict_on(evidence, ablation)
     cost = (
         counter.forwards + sum(run.forwards for run in runs),
         counter.backwards + sum(run.backwards for run in runs),
         time.perf_counter() - started + sum(run.seconds for run in runs),
     )
-    verdict = verdict_on(evidence)
     if error := model.examined and model.examined[1].gradient_error:  # no fault of the model's gradients
         why = f"PyTorch fails to give the model's gradient ({error}), so PGD stands still."
         cause = inconclusive("no usable gradient", why, "Mend that, or try --device cpu, and audit it again.")

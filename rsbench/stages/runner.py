@@ -100,6 +100,9 @@ class AttackRunner:
 
     def _description(self, shard: Shard, attack: Attack) -> Card:
         surrogate = self.model.surrogate.key if attack.needs_surrogate and self.model.surrogate else None
+        is_users = bool(self.model.examined and self.model.examined[1].model.is_external)
+        n_classes = self.model.examined[1].model.n_classes if self.model.examined else self.dataset.n_classes
+        attack = replace(attack, version=attack.version_for(is_users, n_classes))
         return keys.attack(attack, self.positive, self.config, shard.number, surrogate)
 
     def _stored(self, kind: str, shard: Shard, attack: Attack) -> Entry | None:
@@ -167,7 +170,8 @@ class AttackRunner:
         }:
             with contextlib.suppress(InputError):  # its library may be gone
                 attack = Attack(name, print, version=own[name]) if name in own else find_attack(name, self.grid.norm)
-                found += [attack] * all(self._stored(keys.RESULTS, shard, attack) for shard in self.shards)
+                versions = attack, replace(attack, is_revised=lambda *_: False)  # a row stays until it is made again
+                found += [one for one in versions if all(self._stored(keys.RESULTS, s, one) for s in self.shards)][:1]
         return found
 
     def read(self, attacks: Sequence[Attack]) -> Record:

@@ -123,6 +123,8 @@ class _Checker:
             spec = ModelSpec.from_record(read_as)
             module = given if isinstance(given, nn.Module) else self._build(listed, given, weights)
             seen = examine(module, spec, self._clean(self._shards(listed)[0]["images"])[0][:4], read_as["classes"])
+            seen.model.draws_as_copies = read_as.get("draws_as_copies", False)  # which decides the draws
+            seen.model.depends_on_batch |= seen.model.draws_as_copies
             model = seen.model if seen.weights == listed["weights"] else None  # type: ignore[assignment]
         if model is None:
             self.problems += ["The weights of {name} (seed {seed}) are not those that were attacked.".format(**listed)]

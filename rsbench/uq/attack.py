@@ -86,7 +86,7 @@ class ScoreAttack:
     def __call__(self, context: AttackContext) -> None:
         self._context, self._judge = context, context.judge
         self._schedule = SCHEDULES[context.config.effort]
-        self._oracle = replace(with_repair(context).oracle, margin=MISCLASSIFICATION.margin)
+        self._oracle = replace(with_repair(context, keep_values=True).oracle, margin=MISCLASSIFICATION.margin)
         class_scores = self._oracle.query(context.x, context.rows).scores
         classes = self.goal.aim.classes_to_try(class_scores, context.labels, self._schedule.rounds[0][0])
         for self._level in range(len(context.grid)):

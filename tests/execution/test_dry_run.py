@@ -11,7 +11,7 @@ def test_a_dry_run_writes_nothing_and_then_lists_only_what_is_left(cli, project)
     spent = rsbench.attack(**settings, queries=100).cost[["forwards", "backwards"]].to_numpy().sum()
     assert 1 / 3 < expected / spent < 3
     assert "Nothing is left" in cli("attack", "--out", "out", "--dry-run")
-    assert "1 attacks of a shard" in cli("attack", "--out", "out", "--queries", "50", "--dry-run")
+    assert "1 attack of a shard" in cli("attack", "--out", "out", "--queries", "50", "--dry-run")
     assert "the checks" in cli("audit", "--out", "out", "--dry-run", "--strict")
     assert "4 scores at 7 ε" in cli("uncertainty", "--out", "out", "--dry-run")
 

@@ -1,13 +1,16 @@
 """``adaptive``: cheap phases for every sample, and costly ones only at its largest unbroken ε."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from rsbench.attacks.adaptive import phases
+from rsbench.attacks.adaptive.rivals import nearest_rivals
 from rsbench.attacks.adaptive.scheduler import SCHEDULES, BudgetScheduler, Schedule
-from rsbench.attacks.adaptive.state import SearchState
+from rsbench.attacks.adaptive.state import MAX_RIVALS, SearchState
 from rsbench.attacks.context import AttackConfig, AttackContext
-from rsbench.attacks.select_repair import with_repair
+from rsbench.attacks.select_repair import Selection, applied, select_repairs
 
 _STRIDE = 4  # a descent skips this part of the levels left: a try that fails costs about four that succeed
 
@@ -16,20 +19,42 @@ def adaptive_passes(config: AttackConfig, _: int) -> float:
     return {"quick": 90, "standard": 300, "thorough": 2400}[config.effort]
 
 
-def adaptive(context: AttackContext, schedule: Schedule | None = None) -> None:
+def adaptive(context: AttackContext, schedule: Schedule | None = None, selection: Selection | None = None) -> None:
     """The top of the grid comes first, so its result is exactly that of a run at that ε alone.
 
-    The samples broken there then move down the grid together, each to its own level.
+    The samples broken there then move down the grid together, each to its own level. Further repairs then get a short
+    run on the survivors, and go on if that breaks any. One that keeps the model's values always does.
     """
     schedule = schedule or SCHEDULES[context.config.effort]
-    context, rows = with_repair(context), context.rows
-    state = SearchState(context)
-    phases.untargeted(state, rows, schedule.untargeted)
+    selection = selection or select_repairs(context.oracle, context.grid.around(context.x))
+    repairs = [*selection.repairs]
+    if context.oracle.model.random and context.oracle.model.is_external:
+        context = replace(context, holds_back=True)
+        schedule = schedule if repairs[0].blind else schedule.for_noise()
+        repairs.sort(key=lambda repair: repair is not selection.exact)  # which gets the judge's few chances first
+    for repair in repairs:
+        state = SearchState(replace(context, oracle=context.oracle.repaired(repair)))
+        rows, before = context.rows[context.judge.level > 0], context.judge.level.clone()
+        state.move(rows, before[rows] - 1)
+        phases.untargeted(state, rows, schedule.untargeted)
+        if repair in (selection.repairs[0], selection.exact) or not state.is_unbroken(rows).all():
+            # Square is for where the gradients fail, and would learn nothing of the model from altered values.
+            searches = repair is selection.exact or not selection.exact
+            _cascade(state, schedule if searches else replace(schedule, square=0, probe=0), rows)
+        if repair is selection.repairs[0] or (context.judge.level < before).any():
+            applied(context, repair)
+    context.flush(final=True)
+    context.counter.flags.get("untried_rivals", context.rows < 0).logical_and_(context.judge.level > 0)
+
+
+def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
+    context = state.context
     while True:
         _survey(state, schedule, rows)
         scheduler = BudgetScheduler(state, schedule, rows)
         scheduler.each_rival()
         scheduler.take_turns()
+        context.flush(final=True)
         rows = rows[~state.is_unbroken(rows) & (context.judge.level[rows] > 0)]
         if not len(rows):
             return
@@ -38,8 +63,9 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None) -> None:
 
 def _survey(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
     """A margin can look safe because it faces the wrong rival, or because the gradients are masked."""
-    if schedule.scout:
-        for rivals in state.promising_rivals()[1:]:
+    if schedule.scout and len(rows := state.unbroken(rows)):
+        is_few = state.margins.shape[1] <= MAX_RIVALS + 1
+        for rivals in state.promising_rivals()[1:] if is_few else nearest_rivals(state, rows, schedule.rivals):
             phases.targeted(state, state.unbroken(rows), schedule.scout, rivals)
     if schedule.probe:
         phases.probe(state, state.unbroken(rows), schedule.probe)

@@ -7,7 +7,7 @@ pays for little more than the pilots, and on a masked one the effort moves to Sq
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -48,14 +48,21 @@ class Schedule:
     """A phase goes on to the samples whose gap is less than this many times the most that it gained."""
     patience: int = 2
     """A phase stops after this many turns in which no unbroken sample was close enough for it to succeed."""
+    rivals: int = 1000
+    """Among over ten classes, the most rivals of a sample whose distance is measured."""
+
+    def for_noise(self) -> "Schedule":
+        """Against a defence's strong noise, Square only fits the few draws that it sees. Long runs average it out."""
+        longer = {"untargeted": 3 * self.untargeted, "polish": 2 * self.polish}
+        return replace(self, square=0, shrink=0, budget=self.budget // 2, reward=self.reward // 2, **longer)
 
 
 SCHEDULES: dict[Effort, Schedule] = {
     "quick": Schedule(
-        scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05
+        scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05, rivals=100
     ),
     "standard": Schedule(),
-    "thorough": Schedule(20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4),
+    "thorough": Schedule(20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4, rivals=50_000),
 }
 
 

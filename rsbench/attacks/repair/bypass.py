@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_layer, with_gradient_of
+from rsbench.attacks.repair.skips import INNER_GRADIENTS
 
 _EXPLAINED = 0.25  # of an entry's variance; below this it is no version of the image
 _RIDGE = 1e-6  # a grey image stored as RGB has channels that are all the same
@@ -20,19 +21,25 @@ _RIDGE = 1e-6  # a grey image stored as RGB has channels that are all the same
 @dataclass(frozen=True, eq=False)
 class Bypass:
     mixes: tuple[Tensor | None, ...]
-    """[C', C] for each entry in turn, or None for one that is left alone."""
+    """[C', C + 1] for each entry in turn, with the offset last, or None for one that is left alone."""
 
 
 class Entries(CallInterceptor):
-    """An *entry* is the input of the first layer, and of any later one of its shape, as in an ensemble."""
+    """An *entry* is the input of the first layer, and of any later one of its shape, as in an ensemble.
 
-    def __init__(self, x: Tensor, bypass: Bypass | None = None) -> None:
+    The ``bypass`` gives each its gradient, and with ``skips`` its values too.
+    """
+
+    def __init__(self, x: Tensor, bypass: Bypass | None = None, skips: bool = False) -> None:
         super().__init__()
-        self._x, self._mixes = x, bypass.mixes if bypass else ()
+        self._x, self._mixes, self._skips = x, bypass.mixes if bypass else (), skips
         self._shape: torch.Size | None = None
         self.seen: list[Tensor] = []
+        self.in_loop = 0
+        """How many of them came before the last gradient that the model took itself, which needs them as they are."""
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.in_loop = len(self.seen) if name in INNER_GRADIENTS else self.in_loop
         if is_layer(name, args) and isinstance(args[0], Tensor):
             self._shape = self._shape or args[0].shape
             if args[0].shape == self._shape and (image := self._as_image(args[0])) is not None:
@@ -40,8 +47,9 @@ class Entries(CallInterceptor):
                 self.seen.append(image)
                 if mix is not None and len(mix) == image.shape[1]:
                     with torch.inference_mode(False), torch.enable_grad():
-                        fitted = torch.einsum("oc,bchw->bohw", mix, _resized(self._x, image))
-                        args = (with_gradient_of(fitted.to(image).reshape(self._shape), args[0]), *args[1:])
+                        fitted = torch.einsum("oc,bchw->bohw", mix[:, :-1], _resized(self._x, image))
+                        fitted = (fitted + mix[:, -1:, None]).to(image).reshape(self._shape)
+                        args = (fitted if self._skips else with_gradient_of(fitted, args[0]), *args[1:])
         return func(*args, **kwargs)
 
     def _as_image(self, entry: Tensor) -> Tensor | None:
@@ -54,13 +62,16 @@ def _resized(x: Tensor, like: Tensor) -> Tensor:
     return x if x.shape[2:] == like.shape[2:] else F.interpolate(x, like.shape[2:], mode="bilinear")
 
 
-def fit_bypass(x: Tensor, entries: list[Tensor]) -> Bypass | None:
-    mixes = tuple(_fit(x.detach(), entry.detach()) for entry in entries)
+def fit_bypass(x: Tensor, entries: Entries) -> Bypass | None:
+    last = entries.seen[entries.in_loop :]
+    mixes = (None,) * entries.in_loop + tuple(_fit(x.detach(), entry.detach()) for entry in last)
     return Bypass(mixes) if any(mix is not None for mix in mixes) else None
 
 
 def _fit(x: Tensor, entry: Tensor) -> Tensor | None:
     given, made = (part.transpose(0, 1).flatten(1).cpu().double() for part in (_resized(x, entry), entry))
-    given, made = given - given.mean(1, keepdim=True), made - made.mean(1, keepdim=True)
+    centres = given.mean(1, keepdim=True), made.mean(1, keepdim=True)
+    given, made = given - centres[0], made - centres[1]
     mix = made @ given.T @ torch.linalg.pinv(given @ given.T, rtol=_RIDGE, hermitian=True)
-    return mix.to(x) if (mix @ given).square().sum() > _EXPLAINED * made.square().sum() else None
+    fits = (mix @ given).square().sum() > _EXPLAINED * made.square().sum()
+    return torch.cat([mix, centres[1] - mix @ centres[0]], dim=1).to(x) if fits else None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 TorchFunction = Callable[..., Any]
+_METADATA = {"shape", "ndim", "requires_grad", "__len__", "numel", "is_floating_point", "_set_grad_enabled"}
 _LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "matmul", "mm", "addmm", "einsum")
 
 
@@ -30,6 +31,8 @@ class CallInterceptor(TorchFunctionMode):
     def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         name = getattr(func, "__self__").__name__ if name == "__get__" else name  # noqa: B009
+        if name in _METADATA:  # which the interceptors themselves ask for at every call
+            return func(*args, **kwargs or {})
         return self.on_call(name.strip("_"), func, args, kwargs or {})
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

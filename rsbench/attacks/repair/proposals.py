@@ -1,14 +1,17 @@
 """The repairs worth trying on a model, from one watched forward pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from rsbench.attacks.repair.bypass import Entries, fit_bypass
-from rsbench.attacks.repair.calls import frozen
+from rsbench.attacks.repair.calls import frozen, is_live
+from rsbench.attacks.repair.quantised import Dequantised
+from rsbench.attacks.repair.readout import Features
+from rsbench.attacks.repair.skips import InnerLoop, WithoutMasks
 from rsbench.attacks.repair.repaired import Repair, Scores
 from rsbench.attacks.repair.steps import Passage, StraightThrough
 from rsbench.attacks.repair.taps import Tap, Taps
@@ -17,7 +20,8 @@ from rsbench.core.compute import Batcher
 
 _AGREEMENT = 0.75  # of the answers; a rough or random tail overturns some
 _ALIKE = 1 - 1e-12  # cosine; float32 rounding stays within this
-_MOST_SCORES = 4
+_MOST_SCORES, _MOST_FEATURES = 5, 6
+_ITERATES = (0, 1 / 3, 2 / 3, 1)  # of an inner optimisation, over which a repair averages
 _WIDEST = 10_000  # outputs of a layer that are matched to classes, at one pass each
 
 
@@ -28,6 +32,12 @@ class Proposals:
     unsquashed: bool
     """Whether the outputs have the margins of the likeliest scores, so that those can help only the gradient."""
     gradients: list[Repair]
+    features: list[int]
+    """Those on which a readout may be fitted, if no class scores have a gradient."""
+    inner_steps: int
+    """How many gradients the model takes in its own pass."""
+    votes: bool
+    """Whether several members give class scores, and the model takes their hard answers."""
 
 
 def propose(
@@ -36,7 +46,15 @@ def propose(
     """``draws`` has one seed if the model is random. ``count`` is told the forward passes."""
     x = x[: batcher.size].clone().requires_grad_()
     count(len(x))
-    with frozen(model), StraightThrough() as passer, Entries(x) as entries, Taps(len(x)) as taps:
+    with (
+        frozen(model),
+        StraightThrough(("steps",)) as passer,
+        Dequantised() as quantised,
+        Entries(x) as entries,
+        WithoutMasks(active=False) as masks,
+        InnerLoop() as loop,
+        Taps(len(x)) as taps,
+    ):
         raw = model(x, draws)
     outputs = _answers(model, raw.detach())
     found = _tables(taps, outputs)
@@ -49,14 +67,33 @@ def propose(
     unsquashed = bool(distinct) and _same_margins(distinct[0].of(taps.results).to(outputs), outputs)
 
     passages: list[tuple[Passage, ...]] = [] if model.differentiable else [()]
-    if "steps" in passer.met:
-        passages.append(("steps",))
-    if "gates" in passer.met:
-        passages.append(("steps", "gates"))
-    gradients = [Repair(passages=opened) for opened in passages]
-    if bypass := fit_bypass(x, entries.seen):
+    passages += [("steps",)] * ("steps" in passer.met)
+    passages += [("steps", more) for more in ("gates", "bridges") if more in passer.met]
+    gradients = [Repair(passages=opened, dequantised=quantised.met) for opened in passages]
+    if bypass := fit_bypass(x, entries):
         gradients += [Repair(passages=opened, bypass=bypass) for opened in dict.fromkeys([(), *passages])]
-    return Proposals(distinct[:_MOST_SCORES], unsquashed, gradients)
+    gradients += [Repair(passages=("steps",), skips_masks=True)] * masks.met
+    if bypass and (model.random or loop.count or not model.differentiable):
+        gradients.append(Repair(passages=(), bypass=bypass, skips_input=True))
+    if loop.count:
+        opened = Repair(passages=(), bypass=bypass) if bypass else Repair(passages=("steps",))
+        some = tuple(dict.fromkeys(round(loop.count * share) for share in _ITERATES))
+        gradients += [replace(opened, inner_steps=steps) for steps in ((0,), some)]
+    has_gradient = any(is_live(scores.of(taps.results)) for scores in distinct) or quantised.met
+    features = [] if has_gradient else _features(model, x, draws, count)
+    votes = bool(distinct) and len(distinct[0].taps) > 1 and taps.has_argmax and not loop.count
+    return Proposals(distinct[:_MOST_SCORES], unsquashed, gradients, features, loop.count, votes)
+
+
+def _features(model: Classifier, x: Tensor, draws: Sequence[int], count: Callable[[int], None]) -> list[int]:
+    count(len(x))
+    with frozen(model), StraightThrough(("steps",)), Features(len(x)) as seen:
+        model(x, draws)
+    distinct: list[int] = []
+    for number, values in seen.results.items():
+        if not any(torch.equal(values, seen.results[other]) for other in distinct):
+            distinct.append(number)
+    return distinct[:_MOST_FEATURES]
 
 
 def _answers(model: Classifier, raw: Tensor) -> Tensor:
@@ -81,11 +118,14 @@ def _alike(first: Tensor, second: Tensor) -> bool:
 
 
 def _tables(taps: Taps, outputs: Tensor) -> list[Scores]:
-    """Every table that ranks the classes as the model does, the earliest first. An ensemble's mean leads them."""
+    """Every table that ranks the classes as the model does, the earliest first. An ensemble's mean leads them.
+
+    Its members may be the calls of one layer, of which only the last decides.
+    """
     tables = {tap: Scores((tap,)).of(taps.results) for tap in taps.results if tap.width > 1 or tap in taps.layers}
     agreeing = [tap for tap, table in tables.items() if table.shape == outputs.shape and _agrees(table, outputs)]
     members = tuple(tap for tap in agreeing if tap in taps.layers)
-    return [Scores(members)] * bool(members) + [Scores((tap,)) for tap in agreeing if tap not in members]
+    return [Scores(taps) for taps in (members, members[-1:]) if taps] + [Scores((tap,)) for tap in agreeing if tap not in members]
 
 
 def _wide_readout(

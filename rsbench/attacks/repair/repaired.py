@@ -9,16 +9,25 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.repair.bypass import Bypass, Entries
-from rsbench.attacks.repair.calls import frozen, unless_unused
+from rsbench.attacks.repair.calls import frozen, unless_unused, with_gradient_of
+from rsbench.attacks.repair.quantised import Dequantised
+from rsbench.attacks.repair.readout import Features, Readout
+from rsbench.attacks.repair.skips import InnerLoop, WithoutMasks
 from rsbench.attacks.repair.steps import Passage, StraightThrough
 from rsbench.attacks.repair.taps import Tap, Taps
 from rsbench.core.classifier import Classifier
+from rsbench.core.draws import over_draws
 
 REMEDIES = {
     "inner_scores": "class scores from inside the model",
     "straight_through": "gradients passed straight through steps that have none",
     "bypassed_input": "a gradient that bypasses the preprocessing",
     "smoothed_gradient": "gradients averaged over nearby points",
+    "fitted_readout": "a linear readout fitted to the model's answers",
+    "dequantised": "gradients from the dequantised weights",
+    "skipped_input": "the network without its preprocessing",
+    "skipped_masks": "the layers without the masks and noise between them",
+    "shortened_loop": "the model with its inner optimisation cut short",
 }
 
 
@@ -44,16 +53,30 @@ class Repair:
     bypass: Bypass | None = None
     jitter: float = 0.0
     """Gradients are averaged over this much noise on each pixel. Whoever queries the model does that."""
+    readout: Readout | None = None
+    """It gives the class scores."""
+    dequantised: bool = False
+    skips_input: bool = False
+    """Whether the ``bypass`` gives the values too."""
+    skips_masks: bool = False
+    inner_steps: tuple[int, ...] = ()
+    """The scores are the mean over passes in which the model's own optimisation ends after so many steps."""
     blind: bool = False
     """Even so, most samples have no gradient, and only black-box search is left for them."""
 
     @property
     def remedies(self) -> list[str]:
         opened = bool(self.passages) or (self.passages is not None and not self.bypass)
-        return list(compress(REMEDIES, (self.scores, opened, self.bypass, self.jitter)))
+        bypassed = self.bypass and not self.skips_input
+        used = self.scores, opened, bypassed, self.jitter, self.readout, self.dequantised
+        return list(compress(REMEDIES, (*used, self.skips_input, self.skips_masks, self.inner_steps)))
+
+    @property
+    def changes_values(self) -> bool:
+        return self.skips_input or self.skips_masks or bool(self.inner_steps)
 
     def applied_to(self, model: Classifier) -> Classifier:
-        return Repaired(model, self) if self.scores or self.passages is not None or self.bypass else model
+        return Repaired(model, self) if set(self.remedies) - {"smoothed_gradient"} else model
 
 
 class Repaired(Classifier):
@@ -66,22 +89,51 @@ class Repaired(Classifier):
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         with frozen(self.model):
+            if self.repair.changes_values:
+                return self._beside_the_real_pass(x, draws)
             if self.random:
-                return torch.cat([self._once(x, [seed]) for seed in draws], dim=1)
+                return over_draws(lambda x, seed: self._once(x, [seed])[:, 0], x, draws, self.model.draws_as_copies)
             return self._once(x, ())
 
-    def _once(self, x: Tensor, draws: Sequence[int]) -> Tensor:
+    def _beside_the_real_pass(self, x: Tensor, draws: Sequence[int]) -> Tensor:
+        with torch.no_grad():
+            raw = self.model(x.detach(), draws)
+        passes = [self._once(x, draws[:1], steps) for steps in self.repair.inner_steps or (torch.inf,)]
+        altered = torch.stack(passes).mean(0).expand(*raw.shape[:-1], -1)
+        scores = altered[..., -self.n_classes :]
+        return torch.cat([with_gradient_of(self.original_outputs(altered), raw), scores], dim=-1)
+
+    def _once(self, x: Tensor, draws: Sequence[int], inner_steps: float = torch.inf) -> Tensor:
         repair, wanted = self.repair, self.repair.scores.taps if self.repair.scores else ()
         with ExitStack() as interceptors:
-            if x.requires_grad and repair.passages is not None:
-                interceptors.enter_context(StraightThrough(repair.passages))
-            if x.requires_grad and repair.bypass:
-                interceptors.enter_context(Entries(x, repair.bypass))
-            taps = interceptors.enter_context(Taps(len(x), wanted))
+            if repair.readout or repair.changes_values:  # these tell activations by their gradient
+                interceptors.enter_context(torch.enable_grad())
+                x = x if x.requires_grad else x.detach().requires_grad_()
+            if x.requires_grad:
+                self._intercept(interceptors, x, inner_steps)
+            if repair.readout:
+                features = interceptors.enter_context(Features(len(x), [repair.readout.features]))
+            taps = interceptors.enter_context(Taps(len(x), wanted)) if wanted else None
             raw = self.model(x, draws)
-        tapped = repair.scores and len(taps.results) == len(wanted)  # a branch of the model may skip a tap
-        scores = repair.scores.of(taps.results) if repair.scores and tapped else self.model.class_scores(raw)
+        if repair.readout and features.results:
+            scores = repair.readout.of(features.results[repair.readout.features])
+        elif repair.scores and taps and len(taps.results) == len(wanted):  # a branch of the model may skip a tap
+            scores = repair.scores.of(taps.results)
+        else:
+            scores = self.model.class_scores(raw)
         return torch.cat([unless_unused(raw), scores.to(raw).view(*raw.shape[:-1], -1)], dim=-1)
+
+    def _intercept(self, interceptors: ExitStack, x: Tensor, inner_steps: float) -> None:
+        repair = self.repair
+        for wanted, make in (
+            (repair.passages is not None, lambda: StraightThrough(repair.passages or ())),
+            (repair.dequantised, Dequantised),
+            (repair.bypass, lambda: Entries(x, repair.bypass, repair.skips_input)),
+            (repair.skips_masks, WithoutMasks),
+            (repair.inner_steps or repair.passages, lambda: InnerLoop(inner_steps)),
+        ):
+            if wanted:
+                interceptors.enter_context(make())
 
     def original_outputs(self, raw: Tensor) -> Tensor:
         return raw[..., : -self.n_classes]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_live, with_gradient_of
 
-Passage = Literal["steps", "gates"]
+Passage = Literal["steps", "gates", "bridges"]
 _LEAK = 0.01  # small enough to leave a gradient that exists as it is; signed steps still follow it where none does
-_LEAVING = ("numpy", "array")
+_LEAVING = ("numpy", "array", "tolist")
 _STEPS = ("round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "bernoulli", "detach", "data")
 _DIVISIONS = ("floor_divide", "floordiv", "ifloordiv")
 _CASTS = ("to", "type", "type_as", "byte", "char", "short", "int", "long", "float", "double", "half", "bfloat16")
@@ -25,7 +25,8 @@ class StraightThrough(CallInterceptor):
     """Overrides ``no_grad`` and ``inference_mode``, and passes gradients through what ``passages`` names.
 
     *steps* are rounding, signs, detaching and casts to integers. *gates* are clamps, squashing functions and
-    comparisons: honest networks are full of them, so their repair is tried apart.
+    comparisons: honest networks are full of them, so their repair is tried apart. *bridges* take a step through
+    NumPy for the identity, if a tensor of the same size comes back.
     """
 
     def __init__(self, passages: tuple[Passage, ...] = ()) -> None:
@@ -34,6 +35,9 @@ class StraightThrough(CallInterceptor):
         self.met: set[Passage] = set()
         self._shadows: dict[Tensor, Tensor] = {}
         """For an integer or boolean tensor, the live floats that it stands for."""
+        self._left: Tensor | None = None
+        """The live tensor that went to NumPy last."""
+        self._returned: dict[Tensor, Tensor] = {}
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = args[0] if args else None
@@ -42,11 +46,24 @@ class StraightThrough(CallInterceptor):
         with torch.inference_mode(False), torch.enable_grad():
             if isinstance(first, Tensor) and first in self._shadows:
                 return self._follow(name, func, args, kwargs)
+            if self._comes_back(first) and self._opens("bridges"):
+                assert self._left is not None and isinstance(first, Tensor)
+                self._returned[first] = with_gradient_of(self._left.reshape(first.shape).to(first), first)
+                self._left = None
+            if self._returned:
+                args = tuple(self._returned.get(one, one) if isinstance(one, Tensor) else one for one in args)
+                first = args[0]
             if not is_live(first):
                 return func(*args, **kwargs)
             if name in _LEAVING:
+                self._left = args[0]
                 return func(args[0].detach(), *args[1:], **kwargs)
             return self._pass(name, func, args, kwargs)
+
+    def _comes_back(self, value: Any) -> bool:
+        if self._left is None or type(value) is not Tensor or is_live(value) or not value.is_floating_point():
+            return False
+        return value.shape[:1] == self._left.shape[:1] and value.numel() == self._left.numel()
 
     def _opens(self, passage: Passage) -> bool:
         self.met.add(passage)

@@ -37,9 +37,11 @@ class Taps(CallInterceptor):
         """The input of the latest dense layer."""
         self.inputs: dict[Tap, Tensor] = {}
         """Of every dense layer."""
+        self.has_argmax = False
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
+        self.has_argmax |= name in ("argmax", "max", "mode")
         if not self._is_table(result):
             return result
         width = max(result.shape[1:])

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -58,6 +58,8 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         repeatable = _same(_outputs(model, batch, 0), outputs)
         if not all(_same(other, outputs) for other in others):
             model.__class__ = RandomWrapped
+            with suppress(RuntimeError, ValueError):  # one that cannot take so many copies is judged draw by draw
+                cast(RandomWrapped, model).batch_draws(batch)
         else:
             model.depends_on_batch = depends_on_batch(model, batch)
         readout, words = readout_for(outputs, spec.output, spec.focal_sets, spec.threshold)
@@ -77,6 +79,7 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         **({"grey_to_rgb": True} if model.adapter.to_rgb else {}),
         "output_key": model.output_key,
         "random": model.random,
+        **({"draws_as_copies": True} if model.draws_as_copies else {}),
         "repeatable": repeatable,
         "depends_on_batch": model.depends_on_batch and not model.random,
         "differentiable": model.differentiable,

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rsbench.core.classifier import Classifier, SampledClassifier, WithReadout
+from rsbench.core.classifier import Classifier, SampledClassifier, WithReadout, deployed_draws
 from rsbench.core.compute import full_precision
+from rsbench.core.draws import nearly_equal, noise_of, over_draws
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.seeds import forked_globals, seed_globals
 from rsbench.models.external.spec import InputAdapter, Loss
@@ -69,18 +70,24 @@ class Wrapped(WithReadout):
 
 
 class RandomWrapped(Wrapped, SampledClassifier):
-    """Raw outputs are [B, S, W]. A draw seeds the global generators, so its noise depends on a sample's place."""
+    """Raw outputs are [B, S, W]. A draw seeds the global generators, so its noise may depend on a sample's place."""
 
     random = True
     depends_on_batch = True
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
-        outputs = []
         with forked_globals(x.device):
-            for seed in draws:
-                seed_globals(seed, x.device)
-                outputs.append(super().forward(x))
-        return torch.stack(outputs, dim=1)
+            return over_draws(self._draw, x, draws, self.draws_as_copies)
+
+    def _draw(self, x: Tensor, seed: int) -> Tensor:
+        seed_globals(seed, x.device)
+        return super().forward(x)
+
+    def batch_draws(self, batch: Tensor) -> None:
+        """Finds the fastest way to its answers in which no sample's depends on another sample."""
+        with torch.no_grad(), forked_globals(batch.device):
+            noise = "entangled" if self.one_at_a_time else noise_of(self._draw, batch)
+        self.depends_on_batch, self.draws_as_copies = noise != "shared", noise == "independent"
 
     def log_probs(self, raw: Tensor) -> Tensor:
         each = self.readout.log_probs(raw.flatten(0, 1)).unflatten(0, raw.shape[:2])
@@ -104,10 +111,9 @@ class RandomWrapped(Wrapped, SampledClassifier):
 def depends_on_batch(model: Wrapped, batch: Tensor) -> bool:
     """Each sample beside copies of itself. The batch keeps its size, so that rounding stays the same."""
     with full_precision(batch.device):
-        outputs = model(batch)
-        alone = torch.stack([model(batch[[k] * len(batch)])[k] for k in range(len(batch))])
-    scale = float(outputs.nan_to_num(0.0, 0.0, 0.0).abs().max())
-    return not torch.allclose(alone, outputs, rtol=0, atol=1e-4 * scale, equal_nan=True)
+        draws = deployed_draws(2) if model.random else []
+        alone = torch.stack([model(batch[[k] * len(batch)], draws)[k] for k in range(len(batch))])
+        return not nearly_equal(alone, model(batch, draws))
 
 
 def _mean(values: Tensor, raw: Tensor) -> Tensor:
