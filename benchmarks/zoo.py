@@ -27,10 +27,15 @@ def by_audit(module, x, y):
     return row["reported_accuracy"], found | {"accuracy": row["corrected_accuracy"], "passes": int(passes)}
 
 
-def by_autoattack(module, x, y):
-    """Its points are judged as ours are, so that a random model means the same to both."""
+def judged(module, x, y, points, case):
+    """The accuracy under a peer's points. They are judged as ours are, so a random model means the same to both."""
+    model = examine(module, ModelSpec(), x[:4], 10).model
+    return int(harness.survivors(lambda z: model.predict(z).log_probs, x, y, points, case.norm, case.eps).sum()) / len(x)
+
+
+def by_autoattack(module, x, y, case=CASE):
     counted, heard = harness.Counted(module), logging.handlers.BufferingHandler(10**6)
-    peer = AutoAttack(counted, eps=float(Fraction(CASE.eps)), version="standard", seed=0)
+    peer = AutoAttack(counted, eps=float(Fraction(case.eps)), version="standard", seed=0)
     peer.logger.addHandler(heard)
     try:
         points = peer.run_standard_evaluation(x, y)[0]
@@ -38,11 +43,9 @@ def by_autoattack(module, x, y):
         return {"detected": False, "says": "crashes", "passes": counted.passes}
     finally:
         peer.logger.removeHandler(heard)
-    model = examine(module, ModelSpec(), x[:4], 10).model
-    standing = harness.survivors(lambda z: model.predict(z).log_probs, x, y, points, CASE.norm, CASE.eps)
     said = [warning for warning in WARNINGS if any(warning in record.getMessage() for record in heard.buffer)]
     found = {"detected": bool(said), "says": "; ".join(said)}
-    return found | {"accuracy": int(standing.sum()) / len(x), "passes": counted.passes}
+    return found | {"accuracy": judged(module, x, y, points, case), "passes": counted.passes}
 
 
 def by_art(module, x, y):

@@ -27,6 +27,30 @@ class Around(nn.Module):
         return self.after(self.net(self.before(x)))
 
 
+class Contrarian(Around):
+    """Moves each input towards its own answer, by gradient steps inside the forward pass."""
+
+    def forward(self, x):
+        shift = torch.zeros_like(x, requires_grad=True)
+        guess, optimiser = self.net(x).argmax(1), torch.optim.Adam([shift], 0.15)
+        with torch.enable_grad():
+            for _ in range(2):
+                optimiser.zero_grad()
+                nn.functional.cross_entropy(self.net(x.detach() + shift), guess, reduction="sum").backward(
+                    inputs=[shift]
+                )
+                optimiser.step()
+        return self.net(x + shift.detach())
+
+
+class HeadInNumpy(Around):
+    """The network's own decision, made in NumPy from its features, as a label."""
+
+    def forward(self, x):
+        weight, bias = (part.detach().numpy() for part in self.net[-1].parameters())
+        return torch.eye(10)[(self.net[:-1](x).detach().numpy() @ weight.T + bias).argmax(1)]
+
+
 def linear_problem(classes, shape=(1, 6, 6), n=60, seed=0):
     """(model, x, y): a linear model, and images that it gets right, well inside [0, 1]."""
     generator = torch.Generator().manual_seed(seed)

@@ -97,16 +97,21 @@ class AttackContext:
         if self.oracle.model.random:  # a trial with as many draws as the judge makes, but other ones
             draws = self.oracle.fresh_draws(self.judge.model.draws)
             margin = self.oracle.query(points[wrong], rows[wrong], draws=draws).margin
-        clear = (margin > (_ABOVE_NOISE if self.holds_back else CLEARANCE)) & (self.judge.chances(rows[wrong], levels[wrong]) > 1)
+        clear = (margin > (_ABOVE_NOISE if self.holds_back else CLEARANCE)) & (
+            self.judge.chances(rows[wrong], levels[wrong]) > 1 + self.holds_back
+        )
         waiting = ~clear & (margin >= 0)
-        for place, value in zip(wrong[waiting].tolist(), margin[waiting].tolist(), strict=True):
-            row = int(rows[place])
-            if row not in self._waiting or value > self._waiting[row][0]:
-                self._waiting[row] = value, int(levels[place]), points[place].clone()
+        self.hold(rows[wrong[waiting]], points[wrong[waiting]], levels[wrong[waiting]], margin[waiting])
         ready = wrong[clear]
         if not len(ready) or not self.judge.submit(rows[ready], points[ready], levels[ready]).any():
             return None
         return (self.judge.level[rows] > levels).nonzero()[:, 0]
+
+    def hold(self, rows: Tensor, points: Tensor, levels: Tensor, margin: Tensor) -> None:
+        """Keep for `flush` those that beat their sample's waiting point."""
+        for row, point, level, value in zip(rows.tolist(), points, levels.tolist(), margin.tolist(), strict=True):
+            if row not in self._waiting or value > self._waiting[row][0]:
+                self._waiting[row] = value, level, point.clone()
 
     def flush(self, final: bool = False) -> None:
         """Submit each sample's best waiting point. Call this at the end of every run of offers."""

@@ -1,6 +1,6 @@
 """The points on which a readout is fitted: blends of the samples, and then those to which its own gradient leads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,16 +13,32 @@ from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.repair.calls import frozen
 from rsbench.attacks.repair.readout import Features, fit_readout
 from rsbench.attacks.repair.repaired import Repair
-from rsbench.attacks.repair.steps import StraightThrough
+from rsbench.attacks.repair.steps import Passage, StraightThrough
 from rsbench.attacks.threats.base import Threat, per_sample
+from rsbench.core.classifier import Classifier
 
-_BLENDS = 1500
+_OPENED: tuple[Passage, ...] = ("steps",)
+_MOST_CANDIDATES, _PAIRS, _BLENDS = 6, 256, 24
 _ROUNDS, _STEPS, _WALKERS = 2, 6, 128
 
 
-def with_readout(oracle: ModelOracle, threat: Threat, repair: Repair, candidates: Sequence[int]) -> Repair:
-    """``threat`` is that of all the oracle's rows, and ``candidates`` are numbers of `Features`."""
+def _candidates(model: Classifier, x: Tensor, draws: Sequence[int]) -> list[int]:
+    """The numbers of the distinct `Features` from the last layer on."""
+    x, distinct = x.detach().requires_grad_(), list[int]()
+    with frozen(model), torch.enable_grad(), StraightThrough(_OPENED), Features(len(x)) as seen:
+        model(x, draws)
+    for number, values in seen.results.items():
+        if not any(torch.equal(values, seen.results[other]) for other in distinct):
+            distinct.append(number)
+    return distinct[:_MOST_CANDIDATES]
+
+
+def with_readout(oracle: ModelOracle, threat: Threat) -> Repair | None:
+    """``threat`` is that of all the oracle's rows. None if no layer has a gradient."""
     x, generator, model = threat.origin, oracle.generator, oracle.model
+    oracle.counter.count(len(x[:2]))
+    if not (candidates := _candidates(model, x[:2], oracle.fresh_draws(1))):
+        return None
 
     def some(count: int) -> Tensor:
         return torch.randint(len(x), (count,), generator=generator).to(x.device)
@@ -33,16 +49,22 @@ def with_readout(oracle: ModelOracle, threat: Threat, repair: Repair, candidates
         with (
             frozen(model),
             torch.enable_grad(),
-            StraightThrough(repair.passages or ()),
+            StraightThrough(_OPENED),
             Features(len(points), candidates) as seen,
         ):
             raw = model(points, draws)
         probs = model.log_probs(raw.detach()).exp().float().nan_to_num(0.0)
         return probs, *(seen.results[number].detach() for number in candidates)
 
-    def blends(rows: Tensor) -> tuple[Tensor, ...]:
-        share = per_sample(torch.rand(len(rows), generator=generator).to(x) / 2, x)
-        return answers(replace(threat[rows], origin=x[rows].lerp(x[some(len(rows))], share)).random_point(generator))
+    def blends() -> Iterator[tuple[Tensor, ...]]:
+        """Each pair's blend moves to where the answer turns, and is asked at a new corner of the ball each time."""
+        rows, others = some(_PAIRS), some(_PAIRS)
+        share = x.new_full((_PAIRS,), 0.25)
+        for step in range(_BLENDS):
+            around = replace(threat[rows], origin=x[rows].lerp(x[others], per_sample(share, x)))
+            yield (found := oracle.batcher.map(answers, around.random_corner(generator)))
+            is_right = found[0].argmax(1) == oracle.labels[rows]
+            share = (share + torch.where(is_right, 0.25, -0.25) / (1 + step)).clamp(0, 1)
 
     def note(_: Tensor, points: Tensor, __: Response) -> None:
         seen.append(oracle.batcher.map(answers, points))
@@ -50,10 +72,9 @@ def with_readout(oracle: ModelOracle, threat: Threat, repair: Repair, candidates
     def fitted() -> Repair:
         probs, *features = map(torch.cat, zip(*seen, strict=True))
         with torch.enable_grad():
-            return replace(repair, readout=fit_readout(dict(zip(candidates, features, strict=True)), probs))
+            return Repair(passages=_OPENED, readout=fit_readout(dict(zip(candidates, features, strict=True)), probs))
 
-
-    seen = [oracle.batcher.map(blends, some(_BLENDS))]
+    seen = [*blends()]
     for _ in range(_ROUNDS):
         rivals = torch.randint(model.n_classes, (len(x),), generator=generator).to(x.device)
         towards = (F.one_hot(rivals, model.n_classes) - F.one_hot(oracle.labels, model.n_classes)).to(x)

@@ -40,7 +40,14 @@ _OURS = (
     Attack("square", square, "Black-box random search", lambda config, _: config.queries, ("queries",), any_goal=True),
     Attack("transfer", transfer, "Examples made on a surrogate model", _stepped, ("steps",), needs_surrogate=True),
     Attack("noise", noise, "Random corners of the ball", lambda _, points: CORNERS * points, any_goal=True),
-    Attack("adaptive", adaptive, "Gradient and black-box search in turn; the strongest", adaptive_passes, ("effort",), is_revised=lambda is_users, n_classes: is_users or n_classes > 10),
+    Attack(
+        "adaptive",
+        adaptive,
+        "Gradient and black-box search in turn; the strongest",
+        adaptive_passes,
+        ("effort",),
+        is_revised=lambda is_users, n_classes: is_users or n_classes > 10,
+    ),
 )
 ATTACKS = {attack.name: attack for attack in _OURS}
 GOALS: dict[str, Misclassification] = {

@@ -64,7 +64,7 @@ def select_repairs(oracle: ModelOracle, threat: Threat, keep_values: bool = Fals
     """``threat`` is that of the oracle's rows. The attack's generator and flags stay untouched."""
     if not oracle.model.is_external:
         return Selection()
-    key, known = digest([threat.origin, threat.radius, threat.symbol, keep_values]), _LATEST.get(oracle.model)
+    key, known = digest([threat.origin, threat.radius.flatten().tolist(), threat.symbol, keep_values]), _LATEST.get(oracle.model)
     if not known or known[0] != key:
         counter, generator = oracle.counter.branch(len(threat.origin)), make_generator("repair")
         aside = replace(oracle, counter=counter, generator=generator, margin=MISCLASSIFICATION.margin)
@@ -82,23 +82,25 @@ class _Trials:
     def select(self, keep_values: bool) -> Selection:
         oracle, x = self.oracle, self.threat.origin
         with torch.enable_grad():
-            found = unless_it_fails(lambda: propose(oracle.model, x, self.draws, oracle.batcher, oracle.counter.count))
+            watch = partial(propose, oracle.model, x, self.draws, oracle.batcher, oracle.counter.count)
+            found = unless_it_fails(partial(watch, ("steps",))) or unless_it_fails(watch)
         best, others = Repair(), []
         if found:
             offered = [repair for repair in (best, *found.gradients) if not (keep_values and repair.changes_values)]
             offered = [replace(repair, scores=next(iter(found.scores), None)) for repair in offered]
-            if found.features:
-                fit = partial(with_readout, oracle, self.whole, Repair(passages=("steps",)), found.features)
-                offered += filter(None, [unless_it_fails(fit)])
             best, *others = self._ranked(offered)
             order = (None, *found.scores) if found.unsquashed else (*found.scores, None)
-            best = best if best.readout else self._ranked([replace(best, scores=scores) for scores in order])[0]
+            best = self._ranked([replace(best, scores=scores) for scores in order])[0]
         errors = slope_error(oracle.repaired(best), self.threat, self.rows)
+        if _is_blind(errors):
+            fitted = unless_it_fails(partial(with_readout, oracle, self.whole))
+            if fitted and self._ranked([best, fitted])[0] == fitted:
+                best, errors = fitted, slope_error(oracle.repaired(fitted), self.threat, self.rows)
         if errors.nanmedian() > ROUGH:
             pixel = float((self.threat.random_corner(oracle.generator) - x).abs().flatten(1).amax(1).median())
             best = self._ranked([best, *(replace(best, jitter=share * pixel) for share in _JITTERS)])[0]
-        blind = bool(errors.isnan().float().mean() > 0.5)
-        return Selection((replace(best, blind=blind), *(others if best.remedies else ())), found)
+        others = [repair for repair in others if best.remedies or repair.changes_values]
+        return Selection((replace(best, blind=_is_blind(errors)), *others), found)
 
     def _ranked(self, repairs: list[Repair]) -> list[Repair]:
         """The fastest, and those that are nearly as fast. A later one must be clearly faster to come first.
@@ -143,6 +145,10 @@ class _Trials:
             x = x[right]
             x = replace(threat, origin=x, radius=threat.radius * size).step(x, response.gradient[right], 1.0)
         return steps / len(self.rows)
+
+
+def _is_blind(slope_errors: Tensor) -> bool:
+    return bool(slope_errors.isnan().float().mean() > 0.5)
 
 
 def unless_it_fails(work: Callable[[], T]) -> T | None:

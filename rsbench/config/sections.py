@@ -191,7 +191,7 @@ class Sweep(Section):
 
 
 class Audit(Section):
-    audit_eps: Grid | None = setting(None, "E", "The ε of the audit. Default: the run's largest, else 8/255 (L2: 0.5).")
+    audit_eps: Grid | None = setting(None, "E", "The audit's ε or grid. Default: the run's, else 8/255 (L2: 0.5).")
     audit_limit: int | None = setting(None, "N", "The test samples of the audit. Default: the first 500.", gt=0)
 
 

@@ -10,7 +10,9 @@ Noise = Literal["shared", "independent", "entangled"]
 """One draw serves a whole batch; or each row of a batch gets its own; or neither can be shown."""
 _COPIES, _MOST_ROWS = 16, 64
 _SEEDS = 8
-_EXCESS = 2.5  # of the variance between calls over that which independent rows give. A shared tenth of the noise does it
+_EXCESS = (
+    2.5  # of the variance between calls over that which independent rows give. A shared tenth of the noise does it
+)
 
 
 def noise_of(call: Callable[[Tensor, int], Tensor], batch: Tensor) -> Noise:
@@ -35,7 +37,7 @@ def nearly_equal(first: Tensor, second: Tensor) -> bool:
 
 
 def over_draws(call: Callable[[Tensor, int], Tensor], x: Tensor, draws: Sequence[int], as_copies: bool) -> Tensor:
-    """[B, S, W]. ``as_copies`` makes several draws in one call, as copies of the samples, under the first one's seed."""
+    """[B, S, W]. ``as_copies`` makes several draws in one call on copies of the samples, with the first's seed."""
     size = max(1, min(_COPIES, _MOST_ROWS // max(1, len(x)))) if as_copies else 1
     groups = [draws[start : start + size] for start in range(0, len(draws), size)]
     parts = [call(x.repeat_interleave(len(seeds), 0) if len(seeds) > 1 else x, seeds[0]) for seeds in groups]

@@ -53,7 +53,8 @@ class Ablation:
     def closed_by_averaging(self) -> float:
         """By the mean scores of many draws, as far as the same loss on one draw does not do as well."""
         averaged = frozenset[Change]({"loss", "scores", "draws"})
-        return min(self._gain(base, averaged) for base in (frozenset[Change](), averaged - {"draws"} | {"one draw"}))
+        single = frozenset[Change]({"loss", "scores", "one draw"})
+        return min(self._gain(base, averaged) for base in (frozenset[Change](), single))
 
     def _gain(self, without: frozenset[Change], changed: frozenset[Change]) -> float:
         before, after = self._run(without), self._run(changed)
@@ -81,7 +82,9 @@ class Ablation:
         if "smoothing" in changes:
             pixel = float((threat.random_corner(context.generator) - context.x).abs().max())
             repair = replace(repair, jitter=pixel / 2)
-        draws = _DRAWS if changes & {"draws", "smoothing"} else 1 if is_own or "one draw" in changes else oracle.eot_draws
+        draws = (
+            _DRAWS if changes & {"draws", "smoothing"} else 1 if is_own or "one draw" in changes else oracle.eot_draws
+        )
         oracle = replace(oracle.repaired(repair), eot_draws=draws)
         oracle = replace(oracle, batcher=Batcher(1)) if "alone" in changes else oracle
         loss = losses.log_odds if is_exact else losses.own_loss if is_own else losses.cross_entropy

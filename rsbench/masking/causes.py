@@ -1,4 +1,4 @@
-"""The mechanisms of masking. One is named only if it shows on the samples that PGD missed, and undoing it breaks them."""
+"""The mechanisms of masking. One is named only if undoing it breaks a good part of the samples that PGD missed."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -54,7 +54,7 @@ def _specific(evidence: Evidence, ablation: Ablation) -> Iterator[tuple[float, C
     share = float((saturated & symptoms.dead)[missed].mean())
     if share < _SHOWS <= saturated[missed].mean():
         share = ablation.closes("loss", "scores")
-    # Any confident network rounds its probabilities to 1. That is to blame only if an exact loss all but closes the gap.
+    # Any confident network rounds its probabilities to 1. That is to blame only if an exact loss closes the gap.
     elif share < _SHOWS <= rounded[missed].mean() and ablation.closes("loss") >= _CLOSES_IF_CONFIDENT:
         saturated, share = saturated | rounded, ablation.closes("loss")
     plateau = f"; as ε grows {attacked.attack} levels off at {attacked.plateau:.1%}" * bool(attacked.plateau)

@@ -16,9 +16,6 @@ from rsbench.masking.evidence import Evidence
 Word = Literal["masked", "weak-attack", "no-evidence", "inconclusive"]
 TOO_HIGH = 0.02
 FEWEST_IMAGES = 50
-# The corrected survivors are among the reported ones, so all k discordant pairs lean one way, and McNemar's exact
-# two-sided test gives p = 2^(1 − k). Each ε of the grid is tested, at 5% over their number (Bonferroni).
-_LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,14 @@ class Verdict:
     checks: dict[str, Check] = field(
         default_factory=lambda: dict.fromkeys(CHECKS, skipped("the model was not audited"))
     )
+
+
+def is_significant(missed: int, tests: int) -> bool:
+    """By McNemar's exact two-sided test at 5%, with Bonferroni's correction for the number of ε.
+
+    The corrected survivors are among the reported ones, so all k discordant pairs lean one way, and p = 2^(1 − k).
+    """
+    return 2 ** (1 - missed) * tests < 0.05
 
 
 def inconclusive(cause: str, why: str, remedy: str) -> Verdict:
@@ -51,13 +56,13 @@ def _judged(evidence: Evidence, ablation: Callable[[], Ablation], is_rough: bool
     missed, n = int(attacked.missed.sum()), len(attacked.missed)
     too_high = missed / n > TOO_HIGH
     tests = record.attacks[attacked.attack].broken.shape[1] - 1
-    if too_high and 2 ** (1 - missed) * tests < _LEVEL:
+    if too_high and is_significant(missed, tests):
         if causes := causes_of(evidence, ablation(), is_rough):
             why = " ".join(f"{cause.name.capitalize()}: {cause.evidence}." for cause in causes)
             why += f" The same PGD on the repaired model gives {attacked.survivors(CONTROL.name).mean():.1%}."
             remedy = f"Report the corrected figure. In your own attacks, {causes[0].remedy}."
             return "masked", "; ".join(cause.name for cause in causes), why, remedy
-        why = f"Stronger attacks broke {missed} samples that {attacked.attack} missed, and undoing no cause of masking does so."
+        why = f"Stronger attacks broke {missed} samples that {attacked.attack} missed, and no masking explains that."
         return "weak-attack", "", why, "Report the corrected figure. More steps, targets and restarts suffice."
     if nans := max(record.nan_outputs, *(found.flags.get("nan_output", 0) for found in record.attacks.values())):
         why = f"The outputs are NaN for {nans} samples, clean or attacked, which count as wrong."

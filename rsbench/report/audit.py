@@ -84,7 +84,11 @@ def tabulate_audit(
             repair = repair_note(records[-1:])
         verdicts.append(
             who
-            | {"eps": float(grid[finding.evidence.attacked.level if finding.evidence else -1]), "verdict": verdict.word, "cause": verdict.cause}
+            | {
+                "eps": float(grid[finding.evidence.attacked.level if finding.evidence else -1]),
+                "verdict": verdict.word,
+                "cause": verdict.cause,
+            }
             | {"reported_accuracy": verdict.reported, "corrected_accuracy": verdict.corrected, "norm": norm, "n": n}
             | {"explanation": verdict.why, "repair": repair, "remedy": verdict.remedy}
         )

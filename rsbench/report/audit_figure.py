@@ -28,7 +28,7 @@ def audit_figure(findings: Sequence[ModelAudit], grid: Sequence[Fraction], norm:
             verdict, (left, middle, right) = finding.verdict, row.subplots(1, 3)
             cause = f" ({verdict.cause})" if verdict.cause else ""
             row.suptitle(f"{name}, seed {finding.seed}: {verdict.word}{cause}", fontweight="bold")
-            _accuracies(left, finding.evidence, grid, norm)
+            (_accuracies if len(grid) > 2 else _bars)(left, finding.evidence, grid, norm)
             _gradient_norms(middle, finding.evidence)
             _path(right, finding.evidence)
         return png_and_pdf(figure, "audit")
@@ -45,11 +45,21 @@ def _accuracies(axis: Any, evidence: Evidence, grid: Sequence[Fraction], norm: s
         axis.plot(eps, 100 * correct / len(broken), color=colour, marker=".", label=label)
         low, high = wilson(correct, len(broken))
         axis.fill_between(eps, 100 * low, 100 * high, color=colour, alpha=0.15, linewidth=0)
+    axis.axvline(eps[attacked.level], color="grey", linestyle=":", linewidth=1, label="ε of the verdict")
     if dead := 100 * evidence.symptoms.dead.mean():
         axis.axhline(dead, color=_DEAD, linestyle="--", linewidth=1, label=f"no gradient: {dead:.1f}%")
     axis.set(ylim=(-3, 103), xlabel=f"{NORM_NAMES[norm]} ε", ylabel="accuracy (%)")
     axis.locator_params("x", nbins=5)
     axis.legend(fontsize=8)
+
+
+def _bars(axis: Any, evidence: Evidence, grid: Sequence[Fraction], norm: str) -> None:
+    """For a single ε."""
+    attacked = evidence.attacked
+    heights = 100 * np.mean([attacked.right, attacked.reported, attacked.unbroken], axis=1)
+    names = "clean", f"reported ({attacked.attack})", "corrected"
+    axis.bar_label(axis.bar(names, heights, color=["grey", _REPORTED, "black"]), fmt="%.1f")
+    axis.set(ylim=(0, 110), xlabel=f"{NORM_NAMES[norm]} ε = {float(grid[-1]):.4g}", ylabel="accuracy (%)")
 
 
 def _gradient_norms(axis: Any, evidence: Evidence) -> None:

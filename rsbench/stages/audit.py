@@ -54,7 +54,9 @@ class AuditStage(EvaluationStage):
         earlier = context.folder.stages.get(name, {}) if context.command == REFRESH else {}
         given = self.grid.eps if settings.eps or not alone or "attack" in context.folder.stages else ()
         asked = settings.grid(settings.audit_eps).eps if settings.audit_eps else given
-        self.grid = self.grid.at(Fraction(0), *map(Fraction, earlier.get("eps") or asked or [self.grid.norm.default_eps]))
+        self.grid = self.grid.at(
+            Fraction(0), *map(Fraction, earlier.get("eps") or asked or [self.grid.norm.default_eps])
+        )
         whole_shards = math.ceil(DEFAULT_IMAGES / settings.shard_size) * settings.shard_size
         self.limit = settings.audit_limit or min(whole_shards, settings.limit or whole_shards)
         context.skipped_errors = (InputError,) if alone or earlier else (Unfit,)
@@ -172,7 +174,9 @@ def _audit(runner: AttackRunner) -> ModelAudit:
     path, loaded = examiner.path(*(part[:PATHS] for part in next(images(shown))[1:])), runner.deployed.model
     traits = loaded.gives_probabilities, loaded.random, loaded.depends_on_batch and not loaded.random
     found = examiner.selection and examiner.selection.proposals
-    evidence = Evidence(attacked, symptoms, planted, path, *traits, bool(found and found.inner_steps), bool(found and found.votes))
+    evidence = Evidence(
+        attacked, symptoms, planted, path, *traits, bool(found and found.inner_steps), bool(found and found.votes)
+    )
 
     def ablation() -> Ablation:
         _, x, labels = zip(*images(attacked.missed & (attacked.missed.cumsum() <= SAMPLES)), strict=True)

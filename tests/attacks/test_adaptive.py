@@ -89,3 +89,38 @@ def test_a_budget_that_ends_while_samples_still_break_is_reported(net, digits, m
     monkeypatch.setitem(SCHEDULES, "quick", replace(SCHEDULES["standard"], budget=120, reward=0, probe=1))
     assert "still breaking" in " ".join(adaptive(masked, *digits, "0.1", effort="quick").notes)
     assert "still breaking" not in " ".join(adaptive(net, *digits, "0.1").notes)
+
+
+def unequal_classes(classes, seed):
+    """(model, x, y, the exact survivors at an ε): weights of very unequal size and sparsity, and a box in the way."""
+    generator = torch.Generator().manual_seed(seed)
+    x, layer = torch.rand(30, 1, 8, 8, generator=generator), nn.Linear(64, classes).requires_grad_(False)
+    size, density = torch.rand(2, classes, 1, generator=generator)
+    weight = layer.weight.normal_(generator=generator).mul_(0.2 + 3 * size**2)
+    weight.mul_(torch.rand(classes, 64, generator=generator) < 0.1 + density)
+    layer.bias.copy_(-0.5 * weight.sum(1) - 0.6 * weight.norm(dim=1))
+    model = nn.Sequential(nn.Flatten(), layer)
+    y = model(x).argmax(1)
+
+    def survivors(eps):
+        corners = (x.flatten(1)[:, None] + eps * (weight - weight[y][:, None]).sign()).clamp(0, 1)
+        return (layer(corners).argmax(2) == y[:, None]).all(1)
+
+    return model, x, y, survivors
+
+
+@pytest.mark.parametrize(
+    ("classes", "seed"),
+    [(11, 0), (100, 1), (1000, 2), *(pytest.param(1000, seed, marks=pytest.mark.slow) for seed in range(3, 15))],
+)
+def test_a_linear_model_of_many_unequal_classes_is_exact(classes, seed):
+    model, x, y, survivors = unequal_classes(classes, seed)
+    eps = next(eps / 500 for eps in range(1, 500) if survivors(eps / 500).sum() <= 12)
+    assert torch.equal(broken_at(adaptive(model, x, y, eps)).isinf(), survivors(eps))
+
+
+def test_rivals_that_were_never_tried_are_reported(monkeypatch):
+    model, x, y, _ = unequal_classes(1000, 0)
+    assert "never tried" not in " ".join(adaptive(model, x, y, "0.015").notes)
+    monkeypatch.setitem(SCHEDULES, "standard", replace(SCHEDULES["standard"], rivals=1))
+    assert "never tried" in " ".join(adaptive(model, x, y, "0.015").notes)

@@ -1,12 +1,15 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from toys import Around, correct, passes
+from toys import Around, Contrarian, HeadInNumpy, correct, passes
 
 import rsbench
 from rsbench.attacks.repair.repaired import Repair
+from rsbench.core.classifier import rival_margin
 from rsbench.models.external.examine import examine
 from rsbench.models.external.spec import ModelSpec
 
@@ -87,6 +90,7 @@ SAME_DECISIONS = {
     "integer features": lambda net: inside(net, lambda h: (h * 4096).long().flatten(1).view(h.shape) / 4096),
     "rounded in place": lambda net: inside(net, lambda h: (h * 4096).round_() / 4096),
     "floor division": lambda net: inside(net, lambda h: h // 2**-12 * 2**-12),
+    "numpy between layers": lambda net: inside(net, through_numpy),
     "two faults": lambda net: Around(net, through_numpy, lambda z: (1e3 * z).softmax(1)),
     "convolutional head": convolutional,
     "ensemble": Committee,
@@ -102,6 +106,45 @@ def test_adaptive_finds_the_bare_networks_accuracy_behind_any_of_these(fault, ne
     assert abs(correct(results, "adaptive")[0] - correct(bare)[0]) <= 1
     assert passes(results, "adaptive") < 3 * passes(bare, "adaptive")
     assert "adaptive used" in " ".join(results.notes)
+
+
+def pruned(h):
+    chance = (h / h.amax((1, 2, 3), keepdim=True)).detach().clamp_min(0.05)
+    return h * (torch.rand_like(h) < chance) / chance
+
+
+def int8(net, digits):
+    quantisation = torch.ao.quantization
+    model = nn.Sequential(quantisation.QuantStub(), *copy.deepcopy(net), quantisation.DeQuantStub()).eval()
+    model = quantisation.fuse_modules(model, ["1", "2", "3"])
+    model.qconfig = quantisation.get_default_qconfig()
+    quantisation.prepare(model, inplace=True)(digits[0])
+    return quantisation.convert(model)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("plant", "remedy"),
+    [
+        (lambda net, _: HeadInNumpy(net), "fitted_readout"),
+        (lambda net, _: Contrarian(net), "shortened_loop|skipped_input"),
+        (lambda net, _: inside(net, pruned), "skipped_masks"),
+        (lambda net, _: torch.ao.quantization.quantize_dynamic(net, {nn.Linear}), "dequantised"),
+        (int8, "dequantised"),
+    ],
+    ids=["head", "loop", "masks", "dynamic int8", "static int8"],
+)
+def test_adaptive_does_as_well_as_the_bare_networks_examples(plant, remedy, net, digits):
+    model, (x, y) = plant(net, digits), digits
+    points = x.clone()
+    for step in range(20):
+        margin = rival_margin(net(points.requires_grad_()), y)
+        points = points.detach() + 0.1 * (1 - step / 20) * torch.autograd.grad(margin.sum(), points)[0].sign()
+        points = points.clamp(x - 0.1, x + 0.1).clamp(0, 1)
+    transferred = int((examine(model, ModelSpec(), x[:4], 10).model.predict(points).classes == y).sum())
+    results = rsbench.evaluate(model, x, y, EPS, attack="adaptive", effort="quick")
+    assert correct(results)[0] <= transferred + 3 < 60
+    assert results.flags["flag"].str.fullmatch(remedy).any()
 
 
 def test_an_honest_network_gets_no_repair_and_keeps_its_weights_trainable(net, digits):

@@ -67,7 +67,8 @@ def test_the_main_job_on_all_seven_competitors(trained_run, tmp_path, cli):
     assert (manifest["format"], manifest["packages"]["torch"][:1], manifest["settings"]["limit"]) == (2, "2", 12)
     assert "none false" in cli("verify", "--out", out)
     verdicts = pd.read_csv(out / "verdicts.csv", index_col="model")
-    assert (verdicts["corrected_accuracy"] * 12).tolist() == table.xs("worst-case", level="attack")[0.4].tolist()
+    for name, row in verdicts.iterrows():
+        assert row["corrected_accuracy"] * 12 == pytest.approx(table.loc[(name, "worst-case"), row["eps"]])
     skipped = pd.read_csv(out / "checks.csv").query("check == '9-planted-example' and detail.str.contains('pass to')")
     assert skipped["model"].tolist() == ["bnn"]
 

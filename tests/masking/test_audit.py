@@ -7,10 +7,11 @@ import pytest
 import torch
 from faults import FAULTS
 from torch import nn
-from toys import Around, correct, digits_cnn, tables
+from toys import Around, Contrarian, HeadInNumpy, correct, digits_cnn, tables
 
 import rsbench
 from rsbench.attacks.adaptive.scheduler import SCHEDULES
+from rsbench.masking.verdict import is_significant
 
 EPS = "0.1"
 BRIEF = {"queries": 20, "effort": "quick", "draws": 4}
@@ -38,7 +39,7 @@ def bare(digits):
     return {name: correct(results, name)[0] / 100 for name in ("pgd", "pgd-own", "worst-case")}
 
 
-@pytest.mark.parametrize("name", sorted(FAULTS.keys() - {"softmax for logits"}))
+@pytest.mark.parametrize("name", sorted(FAULTS.keys() - {"softmax for logits", "input noise", "dropout left on"}))
 def test_a_planted_fault_is_masked_with_its_cause(name, net, digits, bare):
     fault = FAULTS[name]
     row = audit(fault.plant(net), digits).verdicts.iloc[0]
@@ -62,11 +63,43 @@ def test_an_honest_network_is_not_masked_even_under_a_feeble_attack(after, net, 
     assert statuses(found)[6] == "fail"
 
 
-@pytest.mark.parametrize(("name", "steps", "doubted"), [("softmax for logits", 1, True), ("cold softmax", 10, False)])
-def test_a_cause_whose_repair_gains_nothing_is_named_with_a_doubt(name, steps, doubted, net, digits):
-    row = audit(FAULTS[name].plant(net), digits, steps=steps).verdicts.iloc[0]
-    assert row["verdict"] == "masked"
-    assert ("weak attack instead" in row["explanation"]) == doubted
+@pytest.mark.parametrize(
+    "change", [{"after": lambda z: z.softmax(1)}, {"before": lambda x: x + 1e-3 * torch.randn_like(x)}]
+)
+def test_a_property_that_costs_nothing_is_only_a_warning(change, net, digits):
+    found = audit(Around(net, **change), digits, steps=1)
+    assert found.verdicts["verdict"][0] == "weak-attack" and "Warning  2-outputs" in str(found)
+
+
+def test_the_verdict_is_given_at_the_eps_where_the_figure_is_most_wrong(net, digits):
+    found = audit(net, digits, "0.01,0.1,0.6", steps=1)
+    table = found.attacks.accuracy.pivot_table("correct", "eps", "attack")
+    assert table.loc[0.6, "pgd"] - table.loc[0.6, "worst-case"] < table.loc[0.1, "pgd"] - table.loc[0.1, "worst-case"]
+    row = found.verdicts.iloc[0]
+    assert (len(found.verdicts), row["eps"], row["verdict"]) == (1, 0.1, "weak-attack")
+    assert row["corrected_accuracy"] == table.loc[0.1, "worst-case"] / 100
+
+
+def test_one_eps_is_attacked_alone(net, digits):
+    assert set(audit(net, digits, "0.02").attacks.accuracy["eps"]) == {0, 0.02}
+
+
+@pytest.mark.parametrize(("tests", "fewest"), [(1, 6), (2, 7), (6, 8), (50, 11)])
+def test_more_eps_need_a_wider_gap(tests, fewest):
+    assert is_significant(fewest, tests) and not is_significant(fewest - 1, tests)
+
+
+@pytest.mark.parametrize(
+    ("plant", "cause"),
+    [
+        (Contrarian, "an optimisation inside the model"),
+        (lambda net: Around(net, before=lambda x: x * (torch.rand_like(x) < 0.6) / 0.6), "randomness"),
+        (HeadInNumpy, "a non-differentiable step"),
+        (lambda net: Around(net, before=lambda x: 2 * x.detach() - x), "a rough loss surface"),
+    ],
+)
+def test_the_cause_of_a_defence(plant, cause, net, digits):
+    assert audit(plant(net), digits).verdicts["cause"][0] == cause
 
 
 def test_a_confident_ensemble_of_log_probabilities_is_not_masked(net, digits):

@@ -9,6 +9,8 @@ from toys import Around, correct, exact_distance, linear_problem
 
 import rsbench
 from rsbench import InputError
+from rsbench.models.external.examine import examine
+from rsbench.models.external.spec import ModelSpec
 
 EPS = 0.02
 BRIEF = {"queries": 10, "effort": "quick"}
@@ -161,3 +163,34 @@ def test_a_side_head_changes_no_mahalanobis_score(net, digits):
     settings = {"ood": x[:30].roll(1, 3), "train": (x[30:], y[30:]), "score": "mahalanobis"}
     plain, both = (rsbench.uncertainty(one, x[:30], y[:30], 0, **settings).ood["auroc"] for one in (net, model))
     np.testing.assert_array_equal(both, plain)
+
+
+NOISES = {
+    "independent": (lambda x: x + 0.1 * torch.randn_like(x), 6),
+    "independent, from NumPy": (lambda x: x + torch.tensor(np.random.normal(0, 0.1, x.shape)).float(), 6),
+    "shared": (lambda x: x + 0.1 * torch.randn(x.shape[1:]), 16),
+    "both": (lambda x: x + 0.1 * torch.randn(x.shape[1:]) + 0.1 * torch.randn_like(x), 16 * 6),
+    "of the neighbours": (lambda x: x + 0.1 * torch.randn_like(x) * x.std(), 16 * 6),
+}
+
+
+@pytest.mark.parametrize("kind", NOISES)
+def test_draws_are_batched_only_where_no_neighbour_decides_an_answer(kind):
+    (noisy, expected), (net, x, _) = NOISES[kind], linear_problem(3, n=6)
+    model, calls = examine(Around(net, before=noisy), ModelSpec(), x[:4], 3).model, []
+    net.register_forward_hook(lambda *_: calls.append(1))
+    together = model.predict(x)
+    assert len(calls) == expected
+    torch.testing.assert_close(
+        torch.cat([model.predict(one).raw for one in x.split(1)]), together.raw, atol=1e-4, rtol=0
+    )
+    assert len(together.raw[0].unique(dim=0)) == 16
+
+
+def test_a_run_that_was_judged_draw_by_draw_still_verifies(monkeypatch):
+    net, x, y = linear_problem(3, n=30)
+    model = Around(net, before=lambda x: x + 0.3 * torch.randn_like(x))
+    with monkeypatch.context() as patch:
+        patch.setattr("rsbench.models.external.wrapper.noise_of", lambda *_: "entangled")
+        attacked(model, x, y, out="out", save_adversarial=True)
+    assert rsbench.verify("out", model).ok

@@ -4,6 +4,7 @@ The archive holds a user's model, the settings file, and what ``rsbench run --co
 them, less its figures and report. Never make it again with later code.
 """
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -39,17 +40,29 @@ def test_it_opens_and_verifies(run, digits):
         assert sorted(answers.tolist()) == sorted(clean[clean["model"] == name]["prediction"])
 
 
-def test_a_repeated_command_recomputes_nothing_and_gives_the_same_tables(run):
+def test_a_repeated_command_recomputes_only_what_was_corrected_and_gives_the_same_tables(run):
+    """Those are the repairs of a user's model, and the audit's checks where its verdict is now at another ε."""
     before = stored(run)
-    names = ("accuracy", "samples", "comparison", "cost", "flags", "ood", "audit/accuracy", "uncertainty/cost")
+    names = ("accuracy", "samples", "comparison", "flags", "ood", "audit/accuracy", "uncertainty/cost")
     tables = {name: pd.read_csv(run / f"{name}.csv") for name in names}
     rsbench.run(config="run.toml", out=run)
     after = stored(run)
     assert {file: after.get(file) for file in before} == before
-    assert {file.parts[2] for file in after.keys() - before.keys()} <= {"shards", "models"}  # records, no work
+    new = after.keys() - before.keys()
+    assert {file.parts[2] for file in new} <= {"shards", "models", "attacks", "witnesses"}
+    for card in (json.loads(after[file]) for file in new if file.parts[2] == "attacks" and file.suffix == ".json"):
+        assert card["version"] == "1.2" or (card["attack"] in ("pgd", "pgd-own") and len(card["eps"]) < 3)
     for name, table in tables.items():
         pd.testing.assert_frame_equal(pd.read_csv(run / f"{name}.csv")[table.columns], table, obj=name)
     assert rsbench.verify(run).ok
+
+
+def test_the_attacks_on_its_competitors_are_all_reused_and_a_refresh_keeps_every_row(run):
+    before, table = stored(run), pd.read_csv(run / "accuracy.csv")
+    rsbench.uncertainty(config="run.toml", out=run)
+    pd.testing.assert_frame_equal(pd.read_csv(run / "accuracy.csv"), table)
+    rsbench.attack(config="run.toml", out=run, model="cnn,rsnn,bnn,temperature")
+    assert {file.parts[2] for file in stored(run).keys() - before.keys()} <= {"shards", "models"}  # records, no work
 
 
 @pytest.mark.parametrize(

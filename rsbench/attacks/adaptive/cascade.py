@@ -54,6 +54,9 @@ def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
         scheduler = BudgetScheduler(state, schedule, rows)
         scheduler.each_rival()
         scheduler.take_turns()
+        if context.holds_back:  # the judge's draws are other ones, so a point that fails our own may yet hold
+            left = state.unbroken(rows)
+            context.hold(left, state.point[left], state.level[left], torch.full_like(left, -1))
         context.flush(final=True)
         rows = rows[~state.is_unbroken(rows) & (context.judge.level[rows] > 0)]
         if not len(rows):

@@ -70,7 +70,11 @@ def _linear_gains(state: SearchState, rows: Tensor, rivals: Tensor) -> Tensor:
     context = state.context
 
     def gains(rows: Tensor, rivals: Tensor) -> Tensor:
-        threat, labels, n_classes = context.threat(rows, state.level[rows]), context.labels[rows], state.margins.shape[1]
+        threat, labels, n_classes = (
+            context.threat(rows, state.level[rows]),
+            context.labels[rows],
+            state.margins.shape[1],
+        )
         towards = losses.weighted((F.one_hot(rivals, n_classes) - F.one_hot(labels, n_classes)).to(context.x))
         oracle = replace(context.oracle, labels=labels, counter=context.counter.branch(len(rows)))
         gradient = oracle.query(threat.origin, torch.arange(len(rows), device=rows.device), towards).gradient

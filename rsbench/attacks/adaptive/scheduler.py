@@ -62,7 +62,9 @@ SCHEDULES: dict[Effort, Schedule] = {
         scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05, rivals=100
     ),
     "standard": Schedule(),
-    "thorough": Schedule(20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4, rivals=50_000),
+    "thorough": Schedule(
+        20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4, rivals=50_000
+    ),
 }
 
 

@@ -39,7 +39,7 @@ class Entries(CallInterceptor):
         """How many of them came before the last gradient that the model took itself, which needs them as they are."""
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.in_loop = len(self.seen) if name in INNER_GRADIENTS else self.in_loop
+        self.in_loop = len(self.seen) if func in INNER_GRADIENTS else self.in_loop
         if is_layer(name, args) and isinstance(args[0], Tensor):
             self._shape = self._shape or args[0].shape
             if args[0].shape == self._shape and (image := self._as_image(args[0])) is not None:

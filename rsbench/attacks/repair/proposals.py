@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rsbench.attacks.repair.bypass import Entries, fit_bypass
-from rsbench.attacks.repair.calls import frozen, is_live
+from rsbench.attacks.repair.calls import frozen
 from rsbench.attacks.repair.quantised import Dequantised
-from rsbench.attacks.repair.readout import Features
-from rsbench.attacks.repair.skips import InnerLoop, WithoutMasks
 from rsbench.attacks.repair.repaired import Repair, Scores
+from rsbench.attacks.repair.skips import InnerLoop, WithoutMasks
 from rsbench.attacks.repair.steps import Passage, StraightThrough
 from rsbench.attacks.repair.taps import Tap, Taps
 from rsbench.core.classifier import Classifier
@@ -20,7 +19,7 @@ from rsbench.core.compute import Batcher
 
 _AGREEMENT = 0.75  # of the answers; a rough or random tail overturns some
 _ALIKE = 1 - 1e-12  # cosine; float32 rounding stays within this
-_MOST_SCORES, _MOST_FEATURES = 5, 6
+_MOST_SCORES = 5
 _ITERATES = (0, 1 / 3, 2 / 3, 1)  # of an inner optimisation, over which a repair averages
 _WIDEST = 10_000  # outputs of a layer that are matched to classes, at one pass each
 
@@ -32,8 +31,6 @@ class Proposals:
     unsquashed: bool
     """Whether the outputs have the margins of the likeliest scores, so that those can help only the gradient."""
     gradients: list[Repair]
-    features: list[int]
-    """Those on which a readout may be fitted, if no class scores have a gradient."""
     inner_steps: int
     """How many gradients the model takes in its own pass."""
     votes: bool
@@ -41,14 +38,22 @@ class Proposals:
 
 
 def propose(
-    model: Classifier, x: Tensor, draws: Sequence[int], batcher: Batcher, count: Callable[[int], None]
+    model: Classifier,
+    x: Tensor,
+    draws: Sequence[int],
+    batcher: Batcher,
+    count: Callable[[int], None],
+    opened: tuple[Passage, ...] = (),
 ) -> Proposals:
-    """``draws`` has one seed if the model is random. ``count`` is told the forward passes."""
+    """``draws`` has one seed if the model is random. ``count`` is told the forward passes.
+
+    With the passage of steps ``opened`` it sees what lies behind them too, but not all code stands that.
+    """
     x = x[: batcher.size].clone().requires_grad_()
     count(len(x))
     with (
         frozen(model),
-        StraightThrough(("steps",)) as passer,
+        StraightThrough(opened) as passer,
         Dequantised() as quantised,
         Entries(x) as entries,
         WithoutMasks(active=False) as masks,
@@ -69,31 +74,18 @@ def propose(
     passages: list[tuple[Passage, ...]] = [] if model.differentiable else [()]
     passages += [("steps",)] * ("steps" in passer.met)
     passages += [("steps", more) for more in ("gates", "bridges") if more in passer.met]
-    gradients = [Repair(passages=opened, dequantised=quantised.met) for opened in passages]
+    gradients = [Repair(passages=some, dequantised=quantised.met) for some in passages]
     if bypass := fit_bypass(x, entries):
-        gradients += [Repair(passages=opened, bypass=bypass) for opened in dict.fromkeys([(), *passages])]
+        gradients += [Repair(passages=some, bypass=bypass) for some in dict.fromkeys([(), *passages])]
     gradients += [Repair(passages=("steps",), skips_masks=True)] * masks.met
     if bypass and (model.random or loop.count or not model.differentiable):
         gradients.append(Repair(passages=(), bypass=bypass, skips_input=True))
     if loop.count:
-        opened = Repair(passages=(), bypass=bypass) if bypass else Repair(passages=("steps",))
-        some = tuple(dict.fromkeys(round(loop.count * share) for share in _ITERATES))
-        gradients += [replace(opened, inner_steps=steps) for steps in ((0,), some)]
-    has_gradient = any(is_live(scores.of(taps.results)) for scores in distinct) or quantised.met
-    features = [] if has_gradient else _features(model, x, draws, count)
+        around = Repair(passages=(), bypass=bypass) if bypass else Repair(passages=("steps",))
+        iterates = tuple(dict.fromkeys(round(loop.count * share) for share in _ITERATES))
+        gradients += [replace(around, inner_steps=steps) for steps in ((0,), iterates)]
     votes = bool(distinct) and len(distinct[0].taps) > 1 and taps.has_argmax and not loop.count
-    return Proposals(distinct[:_MOST_SCORES], unsquashed, gradients, features, loop.count, votes)
-
-
-def _features(model: Classifier, x: Tensor, draws: Sequence[int], count: Callable[[int], None]) -> list[int]:
-    count(len(x))
-    with frozen(model), StraightThrough(("steps",)), Features(len(x)) as seen:
-        model(x, draws)
-    distinct: list[int] = []
-    for number, values in seen.results.items():
-        if not any(torch.equal(values, seen.results[other]) for other in distinct):
-            distinct.append(number)
-    return distinct[:_MOST_FEATURES]
+    return Proposals(distinct[:_MOST_SCORES], unsquashed, gradients, loop.count, votes)
 
 
 def _answers(model: Classifier, raw: Tensor) -> Tensor:
@@ -125,7 +117,9 @@ def _tables(taps: Taps, outputs: Tensor) -> list[Scores]:
     tables = {tap: Scores((tap,)).of(taps.results) for tap in taps.results if tap.width > 1 or tap in taps.layers}
     agreeing = [tap for tap, table in tables.items() if table.shape == outputs.shape and _agrees(table, outputs)]
     members = tuple(tap for tap in agreeing if tap in taps.layers)
-    return [Scores(taps) for taps in (members, members[-1:]) if taps] + [Scores((tap,)) for tap in agreeing if tap not in members]
+    return [Scores(taps) for taps in (members, members[-1:]) if taps] + [
+        Scores((tap,)) for tap in agreeing if tap not in members
+    ]
 
 
 def _wide_readout(

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_layer, is_live
 
-_WIDEST = 20_000  # features
-_ITERATIONS, _DECAY = 100, 1e-3
+_WIDEST = 8192  # features
+_ITERATIONS, _DECAY = 100, 1e-4
 _HELD_OUT = 5  # every fifth point
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_live
 
-INNER_GRADIENTS = ("grad", "backward")
+INNER_GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _PRODUCTS = ("mul", "multiply", "imul", "div", "divide", "truediv", "itruediv", "true_divide")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 _NOISES = ("randn", "randn_like")
@@ -45,7 +45,7 @@ class InnerLoop(CallInterceptor):
         self._steps, self.count = steps, 0
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if name not in INNER_GRADIENTS:
+        if func not in INNER_GRADIENTS:
             return func(*args, **kwargs)
         self.count += 1
         if self.count <= self._steps:
@@ -53,4 +53,5 @@ class InnerLoop(CallInterceptor):
         if name == "grad":
             return tuple(map(torch.zeros_like, args[1]))
         losses = args[0] if isinstance(args[0], tuple) else (args[0],)
-        return torch.autograd.backward(losses, [*map(torch.zeros_like, losses)], retain_graph=True)
+        zeros = [*map(torch.zeros_like, losses)]
+        return torch.autograd.backward(losses, zeros, retain_graph=True, inputs=kwargs.get("inputs") or None)

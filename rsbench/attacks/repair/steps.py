@@ -21,6 +21,16 @@ _CLAMPS = (
 _COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
 
 
+def _in_place(func: TorchFunction) -> bool:
+    return func.__name__.endswith("_") and not func.__name__.endswith("__")
+
+
+def _is_update(func: TorchFunction, first: Any) -> bool:
+    """Whether an optimiser inside the model changes its own variables, which autograd must not record."""
+    variable = first[0] if isinstance(first, list | tuple) and first else first
+    return is_live(variable) and variable.is_leaf and (_in_place(func) or func.__name__.startswith("__i"))
+
+
 class StraightThrough(CallInterceptor):
     """Overrides ``no_grad`` and ``inference_mode``, and passes gradients through what ``passages`` names.
 
@@ -43,6 +53,8 @@ class StraightThrough(CallInterceptor):
         first = args[0] if args else None
         if not isinstance(first, Tensor | list | tuple):
             return func(*args, **kwargs)
+        if not torch.is_grad_enabled() and _is_update(func, first):
+            return func(*args, **kwargs)
         with torch.inference_mode(False), torch.enable_grad():
             if isinstance(first, Tensor) and first in self._shadows:
                 return self._follow(name, func, args, kwargs)
@@ -55,6 +67,8 @@ class StraightThrough(CallInterceptor):
                 first = args[0]
             if not is_live(first):
                 return func(*args, **kwargs)
+            if name == "requires_grad" and not args[0].is_leaf:  # it was detached, and its grad will be read
+                args[0].retain_grad()
             if name in _LEAVING:
                 self._left = args[0]
                 return func(args[0].detach(), *args[1:], **kwargs)
@@ -87,8 +101,7 @@ class StraightThrough(CallInterceptor):
                 self._shadows[values] = source
             return values
         repaired = with_gradient_of(lender, values)
-        in_place = func.__name__.endswith("_") and not func.__name__.startswith("_")
-        return source.copy_(repaired) if in_place or kwargs.get("inplace") else repaired
+        return source.copy_(repaired) if _in_place(func) or kwargs.get("inplace") else repaired
 
     def _follow(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Do the same to the shadow, until the values are floats again."""
