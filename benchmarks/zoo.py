@@ -30,7 +30,9 @@ def by_audit(module, x, y):
 def judged(module, x, y, points, case):
     """The accuracy under a peer's points. They are judged as ours are, so a random model means the same to both."""
     model = examine(module, ModelSpec(), x[:4], 10).model
-    return int(harness.survivors(lambda z: model.predict(z).log_probs, x, y, points, case.norm, case.eps).sum()) / len(x)
+    return int(harness.survivors(lambda z: model.predict(z).log_probs, x, y, points, case.norm, case.eps).sum()) / len(
+        x
+    )
 
 
 def by_autoattack(module, x, y, case=CASE):

@@ -119,8 +119,12 @@ def test_a_linear_model_of_many_unequal_classes_is_exact(classes, seed):
     assert torch.equal(broken_at(adaptive(model, x, y, eps)).isinf(), survivors(eps))
 
 
-def test_rivals_that_were_never_tried_are_reported(monkeypatch):
-    model, x, y, _ = unequal_classes(1000, 0)
-    assert "never tried" not in " ".join(adaptive(model, x, y, "0.015").notes)
-    monkeypatch.setitem(SCHEDULES, "standard", replace(SCHEDULES["standard"], rivals=1))
-    assert "never tried" in " ".join(adaptive(model, x, y, "0.015").notes)
+def test_among_a_thousand_rivals_nearly_as_near_the_nearest_is_found_or_the_notes_say_that_some_were_not_tried():
+    model, x, _ = linear_problem(1000, shape=(1, 16, 16), n=12)
+    model[1].weight[0], model[1].bias[0] = 0, 25
+    x, y = 0.5 + (x - 0.5) / 10, torch.zeros(12, dtype=torch.long)
+    distance = exact_distance(model, x, y, "linf")
+    eps = round(float(distance.quantile(0.5)), 6)
+    results = adaptive(model, x, y, eps)
+    assert torch.equal(broken_at(results).isinf(), distance > eps) and "never tried" not in " ".join(results.notes)
+    assert "never tried" in " ".join(adaptive(model, x, y, eps, effort="quick").notes)

@@ -93,13 +93,13 @@ def test_more_eps_need_a_wider_gap(tests, fewest):
     ("plant", "cause"),
     [
         (Contrarian, "an optimisation inside the model"),
-        (lambda net: Around(net, before=lambda x: x * (torch.rand_like(x) < 0.6) / 0.6), "randomness"),
+        (lambda net: Around(net, before=lambda x: x * (torch.rand_like(x) < 0.7) / 0.7), "randomness"),
         (HeadInNumpy, "a non-differentiable step"),
         (lambda net: Around(net, before=lambda x: 2 * x.detach() - x), "a rough loss surface"),
     ],
 )
 def test_the_cause_of_a_defence(plant, cause, net, digits):
-    assert audit(plant(net), digits).verdicts["cause"][0] == cause
+    assert audit(plant(net), digits, draws=16).verdicts["cause"][0] == cause
 
 
 def test_a_confident_ensemble_of_log_probabilities_is_not_masked(net, digits):

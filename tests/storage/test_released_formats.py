@@ -5,6 +5,7 @@ them, less its figures and report. Never make it again with later code.
 """
 
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -61,7 +62,8 @@ def test_the_attacks_on_its_competitors_are_all_reused_and_a_refresh_keeps_every
     before, table = stored(run), pd.read_csv(run / "accuracy.csv")
     rsbench.uncertainty(config="run.toml", out=run)
     pd.testing.assert_frame_equal(pd.read_csv(run / "accuracy.csv"), table)
-    rsbench.attack(config="run.toml", out=run, model="cnn,rsnn,bnn,temperature")
+    Path("ours.toml").write_text(re.sub(r', "net.py:exact"|weights = .*', "", Path("run.toml").read_text()))
+    rsbench.attack(config="ours.toml", out=run, forget=True)
     assert {file.parts[2] for file in stored(run).keys() - before.keys()} <= {"shards", "models"}  # records, no work
 
 
