@@ -62,8 +62,7 @@ class Examiner:
         for rows, x, labels in shards:
             with full_precision(x.device), torch.no_grad():
                 self.selection = self.selection or select_repairs(self._oracle(x, labels), self.grid.around(x))
-                repair = self.selection.exact or Repair()
-                seen = symptoms_of(self._oracle(x, labels), repair, self.grid.around(x), self.attacked.attack)
+                seen = symptoms_of(self._oracle(x, labels), self.selection, self.grid.around(x), self.attacked.attack)
             for name, values in seen.items():
                 found[name][rows] = values.cpu().numpy()
         return Symptoms(**found)

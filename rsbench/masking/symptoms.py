@@ -11,7 +11,7 @@ from rsbench.attacks.losses import Loss, cross_entropy, own_loss
 from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.roughness import SMALL_STEP, slope_error
-from rsbench.attacks.select_repair import unless_it_fails
+from rsbench.attacks.select_repair import Selection, unless_it_fails
 from rsbench.attacks.threats import Threat
 from rsbench.core.classifier import rival_margin
 
@@ -21,12 +21,13 @@ _AMPLIFIED = 2.0
 _BENT = 0.01
 
 
-def symptoms_of(oracle: ModelOracle, repair: Repair, threat: Threat, attack: str) -> dict[str, Tensor]:
+def symptoms_of(oracle: ModelOracle, selection: Selection, threat: Threat, attack: str) -> dict[str, Tensor]:
     """The fields of `Symptoms` for all the oracle's rows, under ``pgd`` or ``pgd-own``."""
     labels, draws, own = oracle.labels, oracle.fresh_draws(1), attack == "pgd-own"
     rows = torch.arange(len(labels), device=labels.device)
     x = threat.origin if own else threat.random_point(oracle.generator)
     loss, margin = own_loss if own else cross_entropy, MISCLASSIFICATION.loss
+    repair, found = selection.exact or Repair(), selection.proposals
     whole = replace(repair, jitter=0.0)
 
     def query(applied: Repair, followed: Loss | None, at: Tensor = x) -> Response:
@@ -45,7 +46,8 @@ def symptoms_of(oracle: ModelOracle, repair: Repair, threat: Threat, attack: str
         for opened in (replace(whole, scores=None), Repair(passages=("steps",))):
             if through := unless_it_fails(partial(query, opened, loss)):
                 blocked |= moves(through)
-    stepped = dead & (nan | blocked)
+    is_squashed = found and not found.has_jumps and "gates" in (repair.passages or ())  # by tanh, say, and no more
+    stepped = dead & (nan | (blocked & (not is_squashed)))
 
     rounded = plain.margin < _ROUNDS_TO_ONE
     flattened = dead

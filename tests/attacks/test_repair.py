@@ -147,6 +147,24 @@ def test_adaptive_does_as_well_as_the_bare_networks_examples(plant, remedy, net,
     assert results.flags["flag"].str.fullmatch(remedy).any()
 
 
+def test_an_unrolled_loop_has_the_gradient_of_its_result_and_changes_no_output(net, digits):
+    def descended(x):
+        """Three steps of a half towards x, which end at 7/8 of it."""
+        z = torch.zeros_like(x).requires_grad_()
+        optimiser = torch.optim.SGD([z], 0.5)
+        with torch.enable_grad():
+            for _ in range(3):
+                (z.grad,) = torch.autograd.grad((z - x.detach()).square().sum() / 2, z)
+                optimiser.step()
+        return z.detach()
+
+    model, x = examine(Around(net, descended), ModelSpec(), digits[0][:4], 10).model, digits[0].clone().requires_grad_()
+    raw = Repair(passages=("steps",), unrolled=True).applied_to(model)(x)
+    assert torch.equal(raw[:, :10], model(x))
+    found, expected = (torch.autograd.grad(outputs[:, 0].sum(), x)[0] for outputs in (raw, net(7 / 8 * x)))
+    torch.testing.assert_close(found, expected)
+
+
 def test_an_honest_network_gets_no_repair_and_keeps_its_weights_trainable(net, digits):
     honest = Around(net, lambda x: x.clamp(-1, 2), lambda z: z.log_softmax(1))
     results = rsbench.evaluate(honest, *digits, EPS, attack="adaptive")

@@ -94,6 +94,7 @@ def test_more_eps_need_a_wider_gap(tests, fewest):
     [
         (Contrarian, "an optimisation inside the model"),
         (lambda net: Around(net, before=lambda x: x * (torch.rand_like(x) < 0.7) / 0.7), "randomness"),
+        (lambda net: Around(net, before=lambda x: (1e4 * (x - 0.47)).tanh() / 2 + 0.5), "saturated outputs"),
         (HeadInNumpy, "a non-differentiable step"),
         (lambda net: Around(net, before=lambda x: 2 * x.detach() - x), "a rough loss surface"),
     ],

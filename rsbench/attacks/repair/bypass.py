@@ -25,7 +25,7 @@ class Bypass:
 
 
 class Entries(CallInterceptor):
-    """An *entry* is the input of the first layer, and of any later one of its shape, as in an ensemble.
+    """An *entry* is the first input of a layer that may be an image, and any later one of its shape, as in an ensemble.
 
     The ``bypass`` gives each its gradient, and with ``skips`` its values too.
     """
@@ -41,8 +41,8 @@ class Entries(CallInterceptor):
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.in_loop = len(self.seen) if func in INNER_GRADIENTS else self.in_loop
         if is_layer(name, args) and isinstance(args[0], Tensor):
-            self._shape = self._shape or args[0].shape
-            if args[0].shape == self._shape and (image := self._as_image(args[0])) is not None:
+            if self._shape in (None, args[0].shape) and (image := self._as_image(args[0])) is not None:
+                self._shape = args[0].shape
                 mix = self._mixes[len(self.seen)] if len(self.seen) < len(self._mixes) else None
                 self.seen.append(image)
                 if mix is not None and len(mix) == image.shape[1]:

@@ -35,6 +35,8 @@ class Proposals:
     """How many gradients the model takes in its own pass."""
     votes: bool
     """Whether several members give class scores, and the model takes their hard answers."""
+    has_jumps: bool
+    """Whether it rounds, detaches or compares a value that has a gradient, or takes one to NumPy."""
 
 
 def propose(
@@ -81,11 +83,12 @@ def propose(
     if bypass and (model.random or loop.count or not model.differentiable):
         gradients.append(Repair(passages=(), bypass=bypass, skips_input=True))
     if loop.count:
+        gradients.append(Repair(passages=("steps",), unrolled=True))
         around = Repair(passages=(), bypass=bypass) if bypass else Repair(passages=("steps",))
         iterates = tuple(dict.fromkeys(round(loop.count * share) for share in _ITERATES))
         gradients += [replace(around, inner_steps=steps) for steps in ((0,), iterates)]
     votes = bool(distinct) and len(distinct[0].taps) > 1 and taps.has_argmax and not loop.count
-    return Proposals(distinct[:_MOST_SCORES], unsquashed, gradients, loop.count, votes)
+    return Proposals(distinct[:_MOST_SCORES], unsquashed, gradients, loop.count, votes, passer.has_jumps)
 
 
 def _answers(model: Classifier, raw: Tensor) -> Tensor:

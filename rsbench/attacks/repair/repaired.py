@@ -15,6 +15,7 @@ from rsbench.attacks.repair.readout import Features, Readout
 from rsbench.attacks.repair.skips import InnerLoop, WithoutMasks
 from rsbench.attacks.repair.steps import Passage, StraightThrough
 from rsbench.attacks.repair.taps import Tap, Taps
+from rsbench.attacks.repair.unroll import Unrolled
 from rsbench.core.classifier import Classifier
 from rsbench.core.draws import over_draws
 
@@ -25,6 +26,7 @@ REMEDIES = {
     "smoothed_gradient": "gradients averaged over nearby points",
     "fitted_readout": "a linear readout fitted to the model's answers",
     "dequantised": "gradients from the dequantised weights",
+    "unrolled_loop": "gradients through the steps of its inner optimisation",
     "skipped_input": "the network without its preprocessing",
     "skipped_masks": "the layers without the masks and noise between them",
     "shortened_loop": "the model with its inner optimisation cut short",
@@ -56,6 +58,7 @@ class Repair:
     readout: Readout | None = None
     """It gives the class scores."""
     dequantised: bool = False
+    unrolled: bool = False
     skips_input: bool = False
     """Whether the ``bypass`` gives the values too."""
     skips_masks: bool = False
@@ -68,7 +71,7 @@ class Repair:
     def remedies(self) -> list[str]:
         opened = bool(self.passages) or (self.passages is not None and not self.bypass)
         bypassed = self.bypass and not self.skips_input
-        used = self.scores, opened, bypassed, self.jitter, self.readout, self.dequantised
+        used = self.scores, opened, bypassed, self.jitter, self.readout, self.dequantised, self.unrolled
         return list(compress(REMEDIES, (*used, self.skips_input, self.skips_masks, self.inner_steps)))
 
     @property
@@ -128,6 +131,7 @@ class Repaired(Classifier):
         for wanted, make in (
             (repair.passages is not None, lambda: StraightThrough(repair.passages or ())),
             (repair.dequantised, Dequantised),
+            (repair.unrolled, Unrolled),
             (repair.bypass, lambda: Entries(x, repair.bypass, repair.skips_input)),
             (repair.skips_masks, WithoutMasks),
             (repair.inner_steps or repair.passages, lambda: InnerLoop(inner_steps)),

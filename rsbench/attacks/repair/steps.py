@@ -43,6 +43,7 @@ class StraightThrough(CallInterceptor):
         super().__init__()
         self.passages = passages
         self.met: set[Passage] = set()
+        self.has_jumps = False
         self._shadows: dict[Tensor, Tensor] = {}
         """For an integer or boolean tensor, the live floats that it stands for."""
         self._left: Tensor | None = None
@@ -70,7 +71,7 @@ class StraightThrough(CallInterceptor):
             if name == "requires_grad" and not args[0].is_leaf:  # it was detached, and its grad will be read
                 args[0].retain_grad()
             if name in _LEAVING:
-                self._left = args[0]
+                self._left, self.has_jumps = args[0], True
                 return func(args[0].detach(), *args[1:], **kwargs)
             return self._pass(name, func, args, kwargs)
 
@@ -81,6 +82,7 @@ class StraightThrough(CallInterceptor):
 
     def _opens(self, passage: Passage) -> bool:
         self.met.add(passage)
+        self.has_jumps |= passage != "gates"
         return passage in self.passages
 
     def _pass(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,6 +97,7 @@ class StraightThrough(CallInterceptor):
             lender = values + _LEAK * source
         else:
             values = func(*args, **kwargs)
+            self.has_jumps |= name in _COMPARISONS
             if name in _COMPARISONS and self._opens("gates"):
                 self._shadows[values] = _COMPARISONS[name] * (source - other)
             elif name in _CASTS and isinstance(values, Tensor) and not is_live(values) and self._opens("steps"):
