@@ -64,10 +64,8 @@ def select_repairs(oracle: ModelOracle, threat: Threat, keep_values: bool = Fals
     """``threat`` is that of the oracle's rows. The attack's generator and flags stay untouched."""
     if not oracle.model.is_external:
         return Selection()
-    key, known = (
-        digest([threat.origin, threat.radius.flatten().tolist(), threat.symbol, keep_values]),
-        _LATEST.get(oracle.model),
-    )
+    key = digest([threat.origin, threat.radius.flatten().tolist(), threat.symbol, keep_values])
+    known = _LATEST.get(oracle.model)
     if not known or known[0] != key:
         counter, generator = oracle.counter.branch(len(threat.origin)), make_generator("repair")
         aside = replace(oracle, counter=counter, generator=generator, margin=MISCLASSIFICATION.margin)

@@ -128,11 +128,10 @@ def int8(net, digits):
     [
         (lambda net, _: HeadInNumpy(net), "fitted_readout"),
         (lambda net, _: Contrarian(net), "shortened_loop|skipped_input"),
-        (lambda net, _: inside(net, pruned), "skipped_masks"),
         (lambda net, _: torch.ao.quantization.quantize_dynamic(net, {nn.Linear}), "dequantised"),
         (int8, "dequantised"),
     ],
-    ids=["head", "loop", "masks", "dynamic int8", "static int8"],
+    ids=["head", "loop", "dynamic int8", "static int8"],
 )
 def test_adaptive_does_as_well_as_the_bare_networks_examples(plant, remedy, net, digits):
     model, (x, y) = plant(net, digits), digits
@@ -145,6 +144,15 @@ def test_adaptive_does_as_well_as_the_bare_networks_examples(plant, remedy, net,
     results = rsbench.evaluate(model, x, y, EPS, attack="adaptive", effort="quick")
     assert correct(results)[0] <= transferred + 3 < 60
     assert results.flags["flag"].str.fullmatch(remedy).any()
+
+
+@pytest.mark.parametrize("noise", [pruned, lambda h: F.dropout(h, 0.5), lambda h: h + torch.randn_like(h)])
+def test_without_its_masks_a_model_has_the_bare_networks_scores_and_its_own_outputs(noise, net, digits):
+    model, x = examine(inside(net, noise), ModelSpec(), digits[0][:4], 10).model, digits[0]
+    repaired = Repair(passages=("steps",), skips_masks=True).applied_to(model)
+    raw = repaired(x, [1, 3])
+    assert torch.equal(repaired.original_outputs(raw), model(x, [1, 3]))
+    torch.testing.assert_close(repaired.class_scores(raw), net(x))
 
 
 def test_an_unrolled_loop_has_the_gradient_of_its_result_and_changes_no_output(net, digits):

@@ -87,7 +87,7 @@ def propose(
         around = Repair(passages=(), bypass=bypass) if bypass else Repair(passages=("steps",))
         iterates = tuple(dict.fromkeys(round(loop.count * share) for share in _ITERATES))
         gradients += [replace(around, inner_steps=steps) for steps in ((0,), iterates)]
-    votes = bool(distinct) and len(distinct[0].taps) > 1 and taps.has_argmax and not loop.count
+    votes = bool(distinct) and len(distinct[0].taps) > 1 and taps.counts_answers and not loop.count
     return Proposals(distinct[:_MOST_SCORES], unsquashed, gradients, loop.count, votes, passer.has_jumps)
 
 

@@ -51,6 +51,11 @@ class Readout:
     def of(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
 
+    def of_any(self, results: dict[int, Tensor]) -> Tensor | None:
+        """None if the pass took another branch, in which that number is not those features'."""
+        features = results.get(self.features)
+        return self.of(features) if features is not None and features.shape[1] == self.weight.shape[1] else None
+
 
 def fit_readout(features: dict[int, Tensor], probs: Tensor) -> Readout:
     """On those of the candidate ``features`` [n, F] from which the answers ``probs`` [n, N] are predicted best."""

@@ -118,8 +118,8 @@ class Repaired(Classifier):
                 features = interceptors.enter_context(Features(len(x), [repair.readout.features]))
             taps = interceptors.enter_context(Taps(len(x), wanted)) if wanted else None
             raw = self.model(x, draws)
-        if repair.readout and features.results:
-            scores = repair.readout.of(features.results[repair.readout.features])
+        if repair.readout and (read := repair.readout.of_any(features.results)) is not None:
+            scores = read
         elif repair.scores and taps and len(taps.results) == len(wanted):  # a branch of the model may skip a tap
             scores = repair.scores.of(taps.results)
         else:

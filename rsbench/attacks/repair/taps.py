@@ -37,11 +37,13 @@ class Taps(CallInterceptor):
         """The input of the latest dense layer."""
         self.inputs: dict[Tap, Tensor] = {}
         """Of every dense layer."""
-        self.has_argmax = False
+        self._has_argmax = self.counts_answers = False
+        """Whether hard answers are taken, and then compared or counted."""
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        self.has_argmax |= name in ("argmax", "max", "mode")
+        self.counts_answers |= self._has_argmax and name in ("eq", "one_hot", "mode", "bincount", "scatter_add")
+        self._has_argmax |= name in ("argmax", "max")
         if not self._is_table(result):
             return result
         width = max(result.shape[1:])
