@@ -14,7 +14,7 @@ MAX_RUNS = 1000
 REPEAT = "split"
 _LISTS = (
     *("model", "models", "competitor", "seeds", "attack", "ood", "score", "ignore", "add_set", "joint_weights"),
-    *("eps", "audit_eps", "uncertainty_eps", "mean", "std", "input_size", "resize", "crop"),
+    *("eps", "audit_eps", "uncertainty_eps", "mean", "std", "input_size", "resize", "crop", "dense"),
 )
 Place = tuple[str, ...]
 

@@ -36,7 +36,9 @@ def _by_kind(**defaults: Any) -> Callable[[dict[str, Any]], Any]:
 
 def _rate(given: dict[str, Any]) -> float:
     afresh = 0.02 if given.get("optimiser") == "muon" else 1e-3
-    return 3e-5 if given.get("text") else 1e-4 if given.get("pretrained") else afresh
+    return (
+        3e-5 if given.get("text") else 1e-4 if given.get("pretrained") and not given.get("freeze_backbone") else afresh
+    )
 
 
 _BATCH_SIZE = _by_kind(image=128, table=32, text=16)
@@ -143,6 +145,10 @@ class Training(Section):
     )
     backbone_size: int | None = setting(None, "N", "Resize images to this inside the competitors.", ge=1, le=MAX_SIDE)
     pretrained: bool = setting(False, "", "Start a timm backbone from its published weights.")
+    freeze_backbone: bool = setting(False, "", "Keep a pretrained backbone as it is, and train on its stored features.")
+    dense: Annotated[tuple[Annotated[int, Field(ge=1, le=2**14)], ...], Listed, Field(max_length=8)] = setting(
+        (), "1024,512", "Add dense ReLU layers of these widths after the backbone."
+    )
     epochs: int = setting(_by_kind(image=30, table=100, text=10), "N", "Default: 30; tables 100, text 10.", gt=0)
     train_limit: int | None = setting(None, "N", "Train on only the first N samples.", gt=0)
     train_batch_size: int = setting(_BATCH_SIZE, "N", "Default: 128; 32 for tables, 16 for text.", ge=2)

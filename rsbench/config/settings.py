@@ -100,6 +100,14 @@ def check_kind(settings: Settings) -> None:
     for name in (name for own, names in _ONLY_FOR.items() for name in names if own != kind and not lacks_target):
         if getattr(settings, name) not in (Settings.model_fields[name].default, "none"):
             raise InputError(f"--{name.replace('_', '-')} does not apply to {kind} data. Leave it out.")
+    if settings.freeze_backbone and (kind != "image" or not settings.pretrained):
+        raise InputError(
+            "--freeze-backbone needs images and --pretrained, with such as --backbone timm:resnet18.a1_in1k."
+        )
+    if settings.freeze_backbone and settings.augment not in (None, "none"):
+        raise InputError(
+            "--freeze-backbone computes each image's features once, which rules out --augment. Leave one out."
+        )
     if settings.backbone and settings.target:
         check_fits(settings.backbone, kind)
     if kind != "image" and (

@@ -34,6 +34,8 @@ class AdversarialOptions(Options):
 class Adversarial(HeadOnBackbone):
     """Put it before a deterministic competitor among a class's bases."""
 
+    trains_on_pixels = True
+
     def __init__(self, blueprint: Blueprint, options: Any) -> None:
         super().__init__(blueprint, options)
         data = "table" if blueprint.kind == "table" else "grey" if blueprint.shape[0] == 1 else "colour"

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,12 +36,21 @@ class Standardise(nn.Module):
 class Backbone(nn.Module):
     """The network called ``name``, for images of ``shape`` (C, H, W), which it sees at ``size``. It gives [B, width].
 
-    A ``pretrained`` one keeps the normalisation that it was trained with.
+    A ``pretrained`` one keeps the normalisation that it was trained with. If it is ``frozen``, only the ``dense``
+    layers after it learn, and it also takes what `frozen_part` gave in place of images.
     """
 
-    def __init__(self, name: str, shape: tuple[int, ...], size: int | None = None, pretrained: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        size: int | None = None,
+        pretrained: bool = False,
+        frozen: bool = False,
+        dense: Sequence[int] = (),
+    ) -> None:
         super().__init__()
-        self.pretrained, channels = pretrained, shape[0]
+        self.pretrained, self.frozen, channels = pretrained, frozen, shape[0]
         self.resize = nn.Upsample((size, size), mode="bilinear") if size else nn.Identity()
         self.standardise: Any = Standardise([0.0] * channels, [1.0] * channels)
         self.net = _network(name, (channels, size, size) if size else shape, pretrained)
@@ -57,14 +67,37 @@ class Backbone(nn.Module):
             self.standardise = Standardise(*usual)
         try:
             with torch.no_grad():
-                self.width: int = self.eval()(torch.zeros(2, *shape)).shape[1]
+                self.net_width: int = self.eval()._of_images(torch.zeros(2, *shape)).shape[1]
         except (RuntimeError, AssertionError) as error:
             raise InputError(
                 f"The backbone {name} cannot take inputs of shape {shape} ({summary(error)}). Choose another."
             ) from error
+        widths = self.net_width, *dense
+        self.width = widths[-1]
+        self.dense = nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())))
+        if frozen:
+            self.net.requires_grad_(False)
         self.train()
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.net.train(mode and not self.frozen)
+        return self
+
+    @property
+    def learned(self) -> nn.Module:
+        """The part that training changes."""
+        return self.dense if self.frozen else self
+
+    def frozen_part(self, x: Tensor) -> Tensor:
+        """Features [B, F, 1, 1] that all draws and members can share; or, if nothing is frozen, ``x`` itself."""
+        is_done = not self.frozen or x.shape[1:] == (self.net_width, 1, 1)
+        return x if is_done else self._of_images(x)[:, :, None, None]
+
     def forward(self, x: Tensor) -> Tensor:
+        return self.dense(self.frozen_part(x).flatten(1) if self.frozen else self._of_images(x))
+
+    def _of_images(self, x: Tensor) -> Tensor:
         return self.net(self.resize(self.standardise(x)))
 
     def fit_standardisation(self, x: Tensor) -> None:

@@ -85,7 +85,7 @@ class BNN(HeadOnBackbone, SampledClassifier):
     def __init__(self, blueprint: Blueprint, options: VariationalOptions) -> None:
         super().__init__(blueprint, options)
         if options.layers == "all":
-            _make_variational(self.backbone, options.initial_std)
+            _make_variational(self.backbone.learned, options.initial_std)
         self.layers = [module for module in self.modules() if isinstance(module, Variational)]
         self._noises: dict[int, list[Tensor]] = {}
 
@@ -95,6 +95,7 @@ class BNN(HeadOnBackbone, SampledClassifier):
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         if not draws:
             return self.head(self.backbone(x))[:, None]
+        x = self.backbone.frozen_part(x)
         shared = self.backbone(x) if self.options.layers == "head" else None
         logits = []
         try:

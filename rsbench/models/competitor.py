@@ -33,9 +33,11 @@ class Blueprint:
     size: int | None = None
     pretrained: bool = False
     kind: Kind = "image"
+    frozen: bool = False
+    dense: Sequence[int] = ()
 
     def build_backbone(self) -> Backbone:
-        return Backbone(self.backbone, self.shape, self.size, self.pretrained)
+        return Backbone(self.backbone, self.shape, self.size, self.pretrained, self.frozen, self.dense)
 
 
 class Role(NamedTuple):
@@ -70,6 +72,11 @@ class Competitor(Classifier):
     def obstacle(cls, kind: Kind, options: Any) -> str:
         """Why it cannot be trained on this kind of data, if it cannot."""
         return ""
+
+    @property
+    def trains_on_pixels(self) -> bool:
+        """Whether its training changes the images, so that a frozen backbone's stored features cannot serve it."""
+        return bool(self.file)  # a user's may
 
     @classmethod
     def parts(cls, options: Any) -> list[Role]:

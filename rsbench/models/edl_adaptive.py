@@ -32,6 +32,10 @@ class AdaptiveEDL(EDL):
         fits = kind == "image" or options.consistency == "epochs"
         return "" if fits else 'only images have augmentations. Set consistency = "epochs"'
 
+    @property
+    def trains_on_pixels(self) -> bool:
+        return super().trains_on_pixels or self.options.consistency == "augmentations"
+
     def between_epochs(self, course: Course) -> None:
         warm = max(1, round(self.options.warm_up * course.epochs))
         if self.options.consistency == "epochs" and 0 < course.epoch <= warm:

@@ -1,6 +1,7 @@
 """``ensemble``: the mean probability of independently trained ``cnn``s. It is deterministic."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from pydantic import Field
@@ -35,4 +36,5 @@ class Ensemble(Competitor, SampledClassifier):
             member.load_state_dict(part.state_dict())
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
+        x = cast(CNN, self.members[0]).backbone.frozen_part(x)
         return torch.stack([member(x) for member in self.members], dim=1)

@@ -28,7 +28,11 @@ class MCDropout(HeadOnBackbone, SampledClassifier):
 
     def __init__(self, blueprint: Blueprint, options: DropoutOptions) -> None:
         super().__init__(blueprint, options)
-        inner = [part for part in self.backbone.modules() if isinstance(part, nn.Linear) and options.layers == "dense"]
+        inner = [
+            part
+            for part in self.backbone.learned.modules()
+            if isinstance(part, nn.Linear) and options.layers == "dense"
+        ]
         for layer in (*inner, self.head):
             layer.register_forward_pre_hook(self._drop)
         self.shares_features = not inner
@@ -43,6 +47,7 @@ class MCDropout(HeadOnBackbone, SampledClassifier):
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         if not draws:
             return self.head(self.backbone(x))[:, None]
+        x = self.backbone.frozen_part(x)
         shared, logits = self.backbone(x) if self.shares_features else None, []
         try:
             for seed in draws:

@@ -29,7 +29,9 @@ class Budgeter:
 
     def __init__(self, settings: Settings, cache: CheckpointCache) -> None:
         self.cache, self.method, self.extractor = cache, settings.method, settings.extractor
-        dataset = cache.dataset
+        self.stored = cache.features if self.extractor == CNN.name else None
+        """A frozen backbone's features, which take the place of the cnn's."""
+        self.needs_cnn, dataset = self.extractor == CNN.name and not self.stored, cache.dataset
         features.check_size(cache.train, dataset.n_classes)
         if self.extractor.startswith("timm:"):
             timm_with(self.extractor.removeprefix("timm:"))
@@ -44,7 +46,7 @@ class Budgeter:
 
     def _description(self) -> dict[str, object]:
         cache, n = self.cache, self.cache.dataset.n_classes
-        extractor = cache.key(*EXTRACTOR) if self.extractor == CNN.name else self.extractor
+        extractor = self.stored.key if self.stored else cache.key(*EXTRACTOR) if self.needs_cnn else self.extractor
         data = [cache.train.fingerprint, cache.validation.fingerprint, n]
         return keys.budget(self.method, self.count, FocalSets(n, self.added).compound, extractor, data)
 
@@ -72,19 +74,28 @@ class Budgeter:
         return features.samples(cache.train, cache.validation, cache.dataset.n_classes, embedding_of(self.method))
 
     def _choose(self) -> Budget:
-        log.info("Choosing %d focal sets by %s, on the features of %s.", self.count, self.method, self.extractor)
+        log.info(
+            "Choosing %d focal sets by %s, on the features of %s.",
+            self.count,
+            self.method,
+            self.cache.plan.backbone if self.stored else self.extractor,
+        )
         seen, held_out = self.samples()
         embedded, probs = self._features_and_probabilities(seen, held_out)
         return choose_sets(embedded, seen.labels, probs, self.method, self.count, self.added)
 
     def _features_and_probabilities(self, seen: Split, held_out: Split) -> tuple[Tensor, Tensor]:
         cache = self.cache
-        if (network := self.timm_extractor()) is None:
+        if self.stored:
+            pairs = (seen, cache.train), (held_out, cache.validation)
+            fitted, tested = (self.stored.of(whole).read(part.index).flatten(1) for part, whole in pairs)
+        elif network := self.timm_extractor():
+            fitted, tested = (features.extract(network, one, cache.device, cache.batcher) for one in (seen, held_out))
+        else:
             cnn = cache.model(*EXTRACTOR)[0]
             assert isinstance(cnn, CNN)
             logits = features.extract(cnn, held_out, cache.device, cache.batcher)
             return features.extract(cnn.backbone, seen, cache.device, cache.batcher), logits.softmax(1)
-        fitted, tested = (features.extract(network, split, cache.device, cache.batcher) for split in (seen, held_out))
         return fitted, features.probe_probabilities(fitted, seen.labels, tested, cache.dataset.n_classes)
 
 

@@ -24,6 +24,7 @@ from rsbench.models.backbones import check_fits, default_backbone
 from rsbench.models.competitor import Blueprint, Competitor, Options, Role
 from rsbench.models.contract import check_contract
 from rsbench.models.registry import COMPETITORS, Registry, registry_with
+from rsbench.stages.stored_features import StoredFeatures
 from rsbench.storage import keys
 from rsbench.storage.store import Entry, Store
 from rsbench.training.augment import default_augmentation
@@ -108,17 +109,22 @@ class CheckpointCache:
         self.plan = Blueprint(
             backbone, dataset.shape, dataset.n_classes, None, settings.backbone_size, pretrained, dataset.kind
         )
+        self.plan = replace(self.plan, frozen=settings.freeze_backbone, dense=settings.dense)
         with seeded(0):
-            start = self.plan.build_backbone().state_dict()
+            start = self.plan.build_backbone()
         # An encoder may be a folder, whose weights can change under the same name.
-        self._start = {"encoder": digest([*start.values()])} if dataset.kind == "text" else {}
+        self._start = {"encoder": digest([*start.state_dict().values()])} if dataset.kind == "text" else {}
+        self.features = StoredFeatures(start, backbone, store, device, batcher) if self.plan.frozen else None
+        if self.features:
+            self.features.check_size(self.train)
+            self._start = {"features": self.features.key}
         self.recipe = Recipe(
             settings.epochs,
             settings.train_batch_size,
             settings.learning_rate,
             settings.cooldown,
             settings.weight_decay,
-            settings.augment or default_augmentation(dataset.shape),
+            settings.augment or ("none" if self.features else default_augmentation(dataset.shape)),
             settings.optimiser,
             # Off CUDA, False is the default, and must have the default's key.
             settings.bfloat16 if device.type == "cuda" else settings.bfloat16 or None,
@@ -185,7 +191,9 @@ class CheckpointCache:
         notes = []
         self._check_users(model, is_trained=False)
         if parts:
-            model.eval().assemble(parts, self.train, self.validation, self.batcher)
+            model.eval().assemble(
+                parts, self.inputs(model, self.train), self.inputs(model, self.validation), self.batcher
+            )
         else:
             notes = self._train(model, role, seed, key)
         self._check_users(model, is_trained=True)
@@ -202,11 +210,18 @@ class CheckpointCache:
             few = self.train[: min(self.batcher.size, _PROBED)]
             check_contract(model, as_pixels(few.images(), self.device), few.labels.to(self.device), is_trained)
 
-    def trainer(self, model: Competitor, train: Split, seed: int) -> Trainer:
-        return Trainer(model, train, self.recipe, seed, self.batcher, self.dataset.domain, self.outliers)
+    def inputs(self, model: Competitor, split: Split) -> Split:
+        """What the model is fitted on: the images, or their stored features."""
+        return self.features.of(split) if self.features and not model.trains_on_pixels else split
+
+    def trainer(self, model: Competitor, train: Split, seed: int, outliers: Split | None = None) -> Trainer:
+        return Trainer(model, train, self.recipe, seed, self.batcher, self.dataset.domain, outliers)
 
     def _train(self, model: Competitor, role: Role, seed: int, key: str) -> list[tuple[int, str, float]]:
-        trainer = self.trainer(model, self.train, derive_seed(seed, role.name, role.member))
+        outliers = self.inputs(model, self.outliers) if model.uses_outliers and self.outliers else None
+        trainer = self.trainer(
+            model, self.inputs(model, self.train), derive_seed(seed, role.name, role.member), outliers
+        )
         namespace, course = f"{keys.UNFINISHED}/{key}", trainer.course
         for epoch in reversed(self.store.list_keys(namespace)):
             if saved := self.store.get(namespace, epoch):

@@ -23,6 +23,7 @@ _EMBEDDING_SECONDS = {"umap": 3e-3, "tsne": 1e-2, "pca": 2e-4}  # for each sampl
 def training_unit(context: Context, role: Role, seed: int) -> Unit:
     cache = context.checkpoints
     needs = [training_unit(context, part, seed) for part in cache.parts(role)]
+    needs += features_units(cache)
     needs += [budget_unit(context)] if context.registry[role.competitor].uses_focal_sets else []
     return Unit(
         f"train {title(role)} (seed {seed})",
@@ -33,8 +34,28 @@ def training_unit(context: Context, role: Role, seed: int) -> Unit:
     )
 
 
+def features_units(cache: CheckpointCache) -> list[Unit]:
+    """With a frozen backbone, so that several workers do not each extract the same features."""
+    if (stored := cache.features) is None:
+        return []
+    splits = [split for split in (cache.train, cache.validation) if len(split)]
+
+    def missing() -> int:
+        return max(0, sum(map(len, splits)) - stored.count())
+
+    def cost() -> Iterator[CostEstimate]:
+        few, network = cache.train[:16], stored.backbone.to(cache.device).frozen_part
+        with torch.no_grad():
+            each = timed(lambda n: few[:n].map(network, cache.device, cache.batcher), len(few), cache.device)[0]
+        if count := missing():
+            size = 4 * stored.backbone.net_width * count
+            yield CostEstimate("train", "", None, "features", count, count * each, size, size)
+
+    return [Unit("features", lambda: [len(stored.of(split)) for split in splits], [], lambda: not missing(), cost)]
+
+
 def budget_unit(context: Context) -> Unit:
-    needs = [training_unit(context, *EXTRACTOR)] if context.settings.extractor == EXTRACTOR[0].name else []
+    needs = [training_unit(context, *EXTRACTOR)] if context.budgeter.needs_cnn else features_units(context.checkpoints)
     return Unit("budget", context.budgeter.budget, needs, context.budgeter.is_stored, lambda: _budget_cost(context))
 
 
@@ -43,12 +64,15 @@ def _training_cost(cache: CheckpointCache, role: Role, seed: int) -> Iterator[Co
         return
     model, few, epochs = cache.untrained(role, 0), cache.train[: cache.recipe.batch_size], cache.recipe.epochs - done
     probe = probe_images(cache.dataset, cache.device)
+    if cache.features and not model.trains_on_pixels:  # any values will do for a timing
+        values = torch.rand(len(few), cache.features.backbone.net_width, 1, 1, generator=torch.Generator())
+        few, probe = Split(np.arange(len(few)), few.labels, values.__getitem__), values[:4].to(cache.device)
     speed = measure_throughput(DeployedModel(model.eval(), 1, cache.batcher, probe), few)
     if parts := len(cache.parts(role)):
         passes, work, seconds = len(cache.train), "assemble", speed.seconds / parts**2 * len(cache.train)
     else:
         held = Split(np.arange(len(few)), few.labels, few.images().__getitem__)
-        trainer, rows = cache.trainer(model.train(), held, 0), torch.arange(len(few), device=cache.device)
+        trainer, rows = cache.trainer(model.train(), held, 0, held), torch.arange(len(few), device=cache.device)
         each, call, _ = timed(lambda count: trainer.step(rows[:count], 0.0, torch.Generator()), len(few), cache.device)
         passes, work = 2 * len(cache.train) * epochs, f"{epochs} epochs"
         seconds = (each + call / len(few)) * passes / 2
@@ -65,6 +89,6 @@ def _budget_cost(context: Context) -> Iterator[CostEstimate]:
     network = context.budgeter.timm_extractor() or cache.untrained(*EXTRACTOR).eval()
     with torch.no_grad():
         each = timed(lambda n: seen[:n].map(network, cache.device, cache.batcher), min(len(seen), 64), cache.device)[0]
-    passes = len(seen) + len(held_out)
+    passes = 0 if context.budgeter.stored else len(seen) + len(held_out)
     seconds = passes * each + len(seen) * _EMBEDDING_SECONDS[embedding]
     yield CostEstimate("budget", "", None, settings.method, passes, seconds, 2**28, 2**18)

@@ -34,6 +34,7 @@ def checkpoint(
     sets = plan.focal_sets and {"n_classes": plan.focal_sets.n_classes, "compound": plan.focal_sets.compound}
     blueprint = {"backbone": plan.backbone, "shape": plan.shape, "n_classes": plan.n_classes, "focal_sets": sets}
     blueprint |= _unless_default(size=(plan.size, None), pretrained=(plan.pretrained, False), kind=(plan.kind, "image"))
+    blueprint |= _unless_default(frozen=(plan.frozen, False), dense=([*plan.dense], []))
     training: dict[str, Any] = {name: getattr(recipe, name) for name in _RECIPE}
     later = _unless_default(optimiser=(recipe.optimiser, "adam"), bfloat16=(recipe.bfloat16, None))
     who = {"competitor": role.competitor, "name": role.name, "member": role.member, "seed": seed}
@@ -95,6 +96,11 @@ def attacked_scores(
 def of_scores(model: str) -> tuple[str, str]:
     """The namespaces of a model's uncertainty scores, and of the witnesses of the attacks on them."""
     return f"{SCORES}/{model}", f"{SCORES}/{model}/{WITNESSES}"
+
+
+def of_features(backbone: str) -> str:
+    """The namespace of a frozen backbone's features. Each entry is filed under the hash of its images."""
+    return f"features/{backbone}"
 
 
 def of_behaviours(source: str, examined: Examined) -> str:

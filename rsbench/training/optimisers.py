@@ -27,9 +27,13 @@ def build_optimisers(name: OptimiserName, model: nn.Module, rate: float, weight_
 
 def _filters(model: nn.Module) -> list[Tensor]:
     """Those that start at zero are left to Adam: at a fixed norm they could never move."""
-    filters: list[Tensor] = [m.weight for m in model.modules() if isinstance(m, nn.Conv2d) and m.weight.any()]
+    filters: list[Tensor] = [
+        m.weight for m in model.modules() if isinstance(m, nn.Conv2d) and m.weight.requires_grad and m.weight.any()
+    ]
     if not filters:
-        raise InputError("--optimiser muon trains convolutions, and this backbone has none. Use adam or sgd.")
+        raise InputError(
+            "--optimiser muon trains convolutions, and this backbone has none that learn. Use adam or sgd."
+        )
     return filters
 
 

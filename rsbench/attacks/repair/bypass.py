@@ -40,8 +40,9 @@ class Entries(CallInterceptor):
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.in_loop = len(self.seen) if func in INNER_GRADIENTS else self.in_loop
-        if is_layer(name, args) and isinstance(args[0], Tensor):
-            if self._shape in (None, args[0].shape) and (image := self._as_image(args[0])) is not None:
+        if is_layer(name, args) and isinstance(args[0], Tensor) and self._shape in (None, args[0].shape):
+            image = self._as_image(args[0])
+            if image is not None:
                 self._shape = args[0].shape
                 mix = self._mixes[len(self.seen)] if len(self.seen) < len(self._mixes) else None
                 self.seen.append(image)
