@@ -47,8 +47,8 @@ class HeadInNumpy(Around):
     """The network's own decision, made in NumPy from its features, as a label."""
 
     def forward(self, x):
-        weight, bias = (part.detach().numpy() for part in self.net[-1].parameters())
-        return torch.eye(10)[(self.net[:-1](x).detach().numpy() @ weight.T + bias).argmax(1)]
+        weight, bias = (part.detach().cpu().numpy() for part in self.net[-1].parameters())
+        return torch.eye(10)[(self.net[:-1](x).detach().cpu().numpy() @ weight.T + bias).argmax(1)].to(x.device)
 
 
 def linear_problem(classes, shape=(1, 6, 6), n=60, seed=0):

@@ -25,7 +25,7 @@ _ROUNDS, _STEPS, _WALKERS = 2, 6, 128
 def _candidates(model: Classifier, x: Tensor, draws: Sequence[int]) -> list[int]:
     """The numbers of the distinct `Features` from the last layer on."""
     x, distinct = x.detach().requires_grad_(), list[int]()
-    with frozen(model), torch.enable_grad(), StraightThrough(_OPENED), Features(len(x)) as seen:
+    with frozen(model), torch.enable_grad(), StraightThrough(_OPENED), Features(x) as seen:
         model(x, draws)
     for number, values in seen.results.items():
         if not any(torch.equal(values, seen.results[other]) for other in distinct):
@@ -50,7 +50,7 @@ def with_readout(oracle: ModelOracle, threat: Threat) -> Repair | None:
             frozen(model),
             torch.enable_grad(),
             StraightThrough(_OPENED),
-            Features(len(points), candidates) as seen,
+            Features(points, candidates) as seen,
         ):
             raw = model(points, draws)
         probs = model.log_probs(raw.detach()).exp().float().nan_to_num(0.0)

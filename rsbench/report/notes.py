@@ -57,7 +57,7 @@ def repair_note(seeds: Sequence[Record]) -> str:
     """What ``adaptive`` followed in place of the model's own outputs and gradients, if anything."""
     runs = [record.attacks["adaptive"].flags for record in seeds if "adaptive" in record.attacks]
     used = [words for remedy, words in REMEDIES.items() if any(flags.get(remedy) for flags in runs)]
-    sentences = [f"adaptive used {' and '.join(used)}. The unchanged model judged."] * bool(used)
+    sentences = [f"adaptive used {', and '.join(used)}. The unchanged model judged."] * bool(used)
     if any(flags.get("no_gradient") for flags in runs):
         sentences.append(
             "No gradient was found for most samples, so only black-box attacks test them: the truth may be far lower."

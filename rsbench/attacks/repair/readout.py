@@ -21,10 +21,10 @@ _HELD_OUT = 5  # every fifth point
 class Features(CallInterceptor):
     """Numbers the results that have a gradient and a row for each sample. Keeps the ``wanted``, or the last few."""
 
-    def __init__(self, batch: int, wanted: Sequence[int] | None = None) -> None:
+    def __init__(self, x: Tensor, wanted: Sequence[int] | None = None) -> None:
         super().__init__()
-        self._batch, self._wanted, self._count = batch, wanted, 0
-        self._has_layer = False
+        self._batch, self._wanted, self._count = len(x), wanted, 0
+        self._has_layer, self._device = False, x.device
         self.results: dict[int, Tensor] = {}
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -37,7 +37,7 @@ class Features(CallInterceptor):
         is_candidate = self._has_layer and result[0].numel() <= _WIDEST
         if is_candidate if self._wanted is None else self._count in self._wanted:
             with torch.enable_grad():
-                self.results[self._count] = result.flatten(1).float().clone()
+                self.results[self._count] = result.flatten(1).to(self._device, torch.float32, copy=True)
         return result
 
 

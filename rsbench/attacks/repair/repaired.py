@@ -115,7 +115,7 @@ class Repaired(Classifier):
             if x.requires_grad:
                 self._intercept(interceptors, x, inner_steps)
             if repair.readout:
-                features = interceptors.enter_context(Features(len(x), [repair.readout.features]))
+                features = interceptors.enter_context(Features(x, [repair.readout.features]))
             taps = interceptors.enter_context(Taps(len(x), wanted)) if wanted else None
             raw = self.model(x, draws)
         if repair.readout and (read := repair.readout.of_any(features.results)) is not None:

@@ -1,5 +1,6 @@
 """A gradient through the steps of an optimisation inside the model. The forward values stay as they are."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ class Unrolled(CallInterceptor):
 
     def on_call(self, name: str, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in INNER_GRADIENTS:
-            return func(*args, **kwargs | {"create_graph": True})
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Using backward")  # its cycle ends with the pass's own variables
+                return func(*args, **kwargs | {"create_graph": True})
         if func is Tensor.requires_grad_ and not is_live(args[0]) and all([*args[1:], *kwargs.values()]):
             return _recorded(args[0])
         if kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
