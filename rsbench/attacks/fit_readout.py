@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from rsbench.attacks import losses
 from rsbench.attacks.ascent import cosine, projected_ascent
@@ -77,7 +76,7 @@ def with_readout(oracle: ModelOracle, threat: Threat) -> Repair | None:
     seen = [*blends()]
     for _ in range(_ROUNDS):
         rivals = torch.randint(model.n_classes, (len(x),), generator=generator).to(x.device)
-        towards = (F.one_hot(rivals, model.n_classes) - F.one_hot(oracle.labels, model.n_classes)).to(x)
-        rows, steps = some(_WALKERS), cosine(losses.weighted(towards), _STEPS)
+        towards = losses.towards(rivals, oracle.labels, model.n_classes)
+        rows, steps = some(_WALKERS), cosine(towards, _STEPS)
         projected_ascent(oracle.repaired(fitted()), threat[rows], rows, x[rows], steps, note)
     return fitted()

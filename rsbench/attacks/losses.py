@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rsbench.core.classifier import Classifier
 
@@ -44,8 +45,13 @@ def log_odds(outputs: Outputs) -> Tensor:
 
 
 def weighted(weights: Tensor) -> Loss:
-    """A fixed direction [n, N] among the class scores: one rival against the truth, or a random mixture."""
+    """A fixed direction [n, N] among the class scores, such as a random mixture."""
     return lambda outputs: (outputs.model.class_scores(outputs.raw) * weights[outputs.rows]).sum(1)
+
+
+def towards(rivals: Tensor, labels: Tensor, n_classes: int) -> Loss:
+    """The margin of one rival, of ``rivals`` [n], over the true class."""
+    return weighted((F.one_hot(rivals, n_classes) - F.one_hot(labels, n_classes)).float())
 
 
 def input_gradient(values: Tensor, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """How the draws of a user's random model can be batched, with no sample's answer depending on another sample."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,28 +11,29 @@ Noise = Literal["shared", "independent", "entangled"]
 """One draw serves a whole batch; or each row of a batch gets its own; or neither can be shown."""
 _COPIES, _MOST_ROWS = 16, 64
 _SEEDS = 8
-_EXCESS = (
-    2.5  # of the variance between calls over that which independent rows give. A shared tenth of the noise does it
-)
+_EXCESS = 2.5  # times the variance between calls that independent rows give; a shared tenth of the noise reaches it
 
 
-def noise_of(call: Callable[[Tensor, int], Tensor], batch: Tensor) -> Noise:
+def noise_of(call: Callable[..., Tensor], batch: Tensor) -> Noise:
     """``call(x, seed)`` gives the outputs [B, W] of one draw."""
-    for seed in range(2):
-        outputs = call(batch, seed)
-        beside_copies = torch.stack([call(batch[[k] * len(batch)], seed)[k] for k in range(len(batch))])
-        if not nearly_equal(beside_copies, outputs):
-            return "entangled"
+    if any(depends_on_neighbours(partial(call, seed=seed), batch) for seed in range(2)):
+        return "entangled"
     pair = batch[:2].repeat_interleave(_COPIES, 0)
     copies = torch.stack([call(pair, seed) for seed in range(_SEEDS)]).unflatten(1, (-1, _COPIES))
     alone = torch.stack([torch.cat([call(one, seed) for one in batch[:2].split(1)]) for seed in range(_SEEDS)])
-    if nearly_equal(copies, alone[:, :, None].expand_as(copies)):
+    if _nearly_equal(copies, alone[:, :, None].expand_as(copies)):
         return "shared"
     between, within = _COPIES * copies.mean(2).var(0).mean(), copies.var(2).mean()
     return "independent" if between < _EXCESS * within else "entangled"
 
 
-def nearly_equal(first: Tensor, second: Tensor) -> bool:
+def depends_on_neighbours(call: Callable[[Tensor], Tensor], batch: Tensor) -> bool:
+    """Each sample beside copies of itself. The batch keeps its size, so that rounding and noise stay the same."""
+    beside_copies = torch.stack([call(batch[[k] * len(batch)])[k] for k in range(len(batch))])
+    return not _nearly_equal(beside_copies, call(batch))
+
+
+def _nearly_equal(first: Tensor, second: Tensor) -> bool:
     scale = float(second.nan_to_num(0.0, 0.0, 0.0).abs().max())
     return torch.allclose(first, second, rtol=0, atol=1e-4 * scale, equal_nan=True)
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from rsbench.attacks import losses
 from rsbench.attacks.adaptive.state import SearchState
@@ -40,9 +39,8 @@ def untargeted(state: SearchState, rows: Tensor, length: int) -> None:
 
 def targeted(state: SearchState, rows: Tensor, length: int, rivals: Tensor) -> None:
     """From the clean image towards one rival, of ``rivals`` [n], for each sample."""
-    context, n_classes = state.context, state.margins.shape[1]
-    towards = losses.weighted((F.one_hot(rivals, n_classes) - F.one_hot(context.labels, n_classes)).to(context.x))
-    _ascend(state, rows, context.x[rows], cosine(towards, length))
+    towards = losses.towards(rivals, state.context.labels, state.margins.shape[1])
+    _ascend(state, rows, state.context.x[rows], cosine(towards, length))
 
 
 def restart(state: SearchState, rows: Tensor, length: int) -> None:

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from rsbench.attacks import losses
 from rsbench.attacks.adaptive.state import MAX_RIVALS, SearchState
@@ -70,12 +69,8 @@ def _linear_gains(state: SearchState, rows: Tensor, rivals: Tensor) -> Tensor:
     context = state.context
 
     def gains(rows: Tensor, rivals: Tensor) -> Tensor:
-        threat, labels, n_classes = (
-            context.threat(rows, state.level[rows]),
-            context.labels[rows],
-            state.margins.shape[1],
-        )
-        towards = losses.weighted((F.one_hot(rivals, n_classes) - F.one_hot(labels, n_classes)).to(context.x))
+        threat, labels = context.threat(rows, state.level[rows]), context.labels[rows]
+        towards = losses.towards(rivals, labels, state.margins.shape[1])
         oracle = replace(context.oracle, labels=labels, counter=context.counter.branch(len(rows)))
         gradient = oracle.query(threat.origin, torch.arange(len(rows), device=rows.device), towards).gradient
         return (gradient * (threat.step(threat.origin, gradient, 1.0) - threat.origin)).flatten(1).sum(1)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -58,8 +58,10 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         repeatable = _same(_outputs(model, batch, 0), outputs)
         if not all(_same(other, outputs) for other in others):
             model.__class__ = RandomWrapped
-            with suppress(RuntimeError, ValueError):  # one that cannot take so many copies is judged draw by draw
+            try:
                 cast(RandomWrapped, model).batch_draws(batch)
+            except (RuntimeError, ValueError) as failure:
+                log.info("The model fails on many copies (%s), so it is judged draw by draw.", summary(failure))
         else:
             model.depends_on_batch = depends_on_batch(model, batch)
         readout, words = readout_for(outputs, spec.output, spec.focal_sets, spec.threshold)

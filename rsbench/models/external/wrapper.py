@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rsbench.core.classifier import Classifier, SampledClassifier, WithReadout, deployed_draws
 from rsbench.core.compute import full_precision
-from rsbench.core.draws import nearly_equal, noise_of, over_draws
+from rsbench.core.draws import depends_on_neighbours, noise_of, over_draws
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.seeds import forked_globals, seed_globals
 from rsbench.models.external.spec import InputAdapter, Loss
@@ -109,11 +109,9 @@ class RandomWrapped(Wrapped, SampledClassifier):
 
 @torch.no_grad()
 def depends_on_batch(model: Wrapped, batch: Tensor) -> bool:
-    """Each sample beside copies of itself. The batch keeps its size, so that rounding stays the same."""
     with full_precision(batch.device):
         draws = deployed_draws(2) if model.random else []
-        alone = torch.stack([model(batch[[k] * len(batch)], draws)[k] for k in range(len(batch))])
-        return not nearly_equal(alone, model(batch, draws))
+        return depends_on_neighbours(lambda x: model(x, draws), batch)
 
 
 def _mean(values: Tensor, raw: Tensor) -> Tensor:
