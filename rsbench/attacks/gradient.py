@@ -26,15 +26,20 @@ def pgd_own(context: AttackContext, step: Fraction | None = None) -> None:
     """The RS-NN paper's protocol: 10 steps on the model's own loss, with no EOT. Only the last iterate counts.
 
     The paper's ``step`` is 1/255, which reaches no further than 10/255. Without one it is ε/4, which reaches any ε.
+    With one, the steps that a ball does not yet constrain serve all larger ε too.
     """
-    oracle, rows, at_full_reach = replace(context.oracle, eot_draws=1), context.rows, False
-    first = oracle.query(context.x, rows, losses.own_loss).gradient
-    for level, eps in enumerate(context.grid.eps):
-        if not at_full_reach:  # from there on no ball constrains it, so the path is the same
-            threat, size = context.threat(rows, level), float(step / eps) if step else 0.25
-            steps = [(losses.own_loss, size)] * (PUBLISHED_STEPS - 1)
-            points = projected_ascent(oracle, threat, rows, threat.step(context.x, first, size), steps)
-        at_full_reach = step is not None and eps >= PUBLISHED_STEPS * step
+    oracle, rows, x, taken = replace(context.oracle, eot_draws=1), context.rows, context.x, 0
+    gradient = oracle.query(x, rows, losses.own_loss).gradient
+    if not (oracle.model.random or oracle.model.depends_on_batch):  # where the gradient is zero, no step will move
+        moves = gradient.flatten(1).any(1)
+        rows, x, gradient = rows[moves], x[moves], gradient[moves]
+    for level, eps in enumerate(context.grid.eps if len(rows) else ()):
+        threat, size = context.threat(rows, level), float(step / eps) if step else 0.25
+        while step and taken < min(eps // step, PUBLISHED_STEPS - 1):
+            x, taken = threat.step(x, gradient, size), taken + 1
+            gradient = oracle.query(x, rows, losses.own_loss).gradient
+        steps = [(losses.own_loss, size)] * (PUBLISHED_STEPS - 1 - taken)
+        points = projected_ascent(oracle, threat, rows, threat.step(x, gradient, size), steps)
         context.judge.submit(rows, points, torch.full_like(rows, level))
 
 

@@ -37,7 +37,8 @@ class Backbone(nn.Module):
     """The network called ``name``, for images of ``shape`` (C, H, W), which it sees at ``size``. It gives [B, width].
 
     A ``pretrained`` one keeps the normalisation that it was trained with. If it is ``frozen``, only the ``dense``
-    layers after it learn, and it also takes what `frozen_part` gave in place of images.
+    layers after it learn, and it also takes what `frozen_part` gave in place of images. It cannot adapt, so images
+    are resized with the interpolation of its own training. A frozen transformer runs at ``size`` itself.
     """
 
     def __init__(
@@ -51,9 +52,10 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.pretrained, self.frozen, channels = pretrained, frozen, shape[0]
-        self.resize = nn.Upsample((size, size), mode="bilinear") if size else nn.Identity()
+        is_cubic = frozen and timm_config(name.removeprefix("timm:")).get("interpolation") == "bicubic"
+        self.resize = nn.Upsample((size, size), mode="bicubic" if is_cubic else "bilinear") if size else nn.Identity()
         self.standardise: Any = Standardise([0.0] * channels, [1.0] * channels)
-        self.net = _network(name, (channels, size, size) if size else shape, pretrained)
+        self.net = _network(name, (channels, size, size) if size else shape, pretrained, frozen and bool(size))
         if isinstance(self.net, Encoder):
             self.standardise = nn.Identity()
         elif name == "mlp" and shape[:2] == (1, 1):  # a table's row, whose features each have their own scale
@@ -158,7 +160,7 @@ def timm_model(name: str, **arguments: object) -> nn.Module:
         ) from error
 
 
-def _network(name: str, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
+def _network(name: str, shape: tuple[int, ...], pretrained: bool, rebuilds: bool) -> nn.Module:
     if name == "small-cnn":
         return _small_cnn(*shape)
     if name == "tiny-cifar":
@@ -172,7 +174,7 @@ def _network(name: str, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
     if name in RESNETS:
         return _resnet(name, *shape)
     if name.startswith("timm:"):
-        return _timm_backbone(name.removeprefix("timm:"), pretrained, *shape)
+        return _timm_backbone(name.removeprefix("timm:"), pretrained, rebuilds, *shape)
     raise unknown("backbone", name, NAMES, "timm:NAME")
 
 
@@ -228,7 +230,10 @@ def _resnet(name: str, channels: int, height: int, width: int) -> nn.Module:
     return net
 
 
-def _timm_backbone(name: str, pretrained: bool, channels: int, height: int, width: int) -> nn.Module:
+def _timm_backbone(name: str, pretrained: bool, rebuilds: bool, channels: int, height: int, width: int) -> nn.Module:
+    """One of a fixed input size gets its images enlarged to that, unless it ``rebuilds`` its position embeddings."""
+    if rebuilds and timm_config(name).get("fixed_input_size"):
+        return timm_model(name, pretrained=pretrained, num_classes=0, in_chans=channels, img_size=(height, width))
     net = timm_model(name, pretrained=pretrained, num_classes=0, in_chans=channels)
     config = getattr(net, "pretrained_cfg", {})
     smallest = config["input_size"] if config.get("fixed_input_size") else config.get("min_input_size")

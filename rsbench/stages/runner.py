@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from rsbench.core.errors import InputError
 from rsbench.core.progress import portion, progress_bar
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Dataset, Split, as_pixels
+from rsbench.models.competitor import Competitor
 from rsbench.stages.context import Context
 from rsbench.stages.handles import ModelHandle, probe_images
 from rsbench.storage import keys
@@ -76,6 +77,11 @@ class AttackRunner:
         """(inputs, labels) on the device."""
         return as_pixels(split.images(), self.context.device), split.labels.to(self.context.device)
 
+    def for_clean_pass(self, split: Split) -> Split:
+        """With a frozen backbone's stored features in place of the images, if the model can take them."""
+        is_frozen = self.model.is_competitor and self.context.checkpoints.features and not self.context.is_dry
+        return self.context.checkpoints.inputs(cast(Competitor, self.deployed.model), split) if is_frozen else split
+
     def subject(self, shard: Shard) -> str:
         return keys.subject(self.model.key, shard.split.fingerprint, self.draws)
 
@@ -84,7 +90,7 @@ class AttackRunner:
 
     def _clean(self, shard: Shard) -> Entry:
         def predict() -> tuple[Card, dict[str, Tensor]]:
-            log_probs = self.deployed.clean_log_probs(self.pixels(shard.split)[0])
+            log_probs = self.deployed.clean_log_probs(self.pixels(self.for_clean_pass(shard.split))[0])
             return {"nan_outputs": int(log_probs.isnan().any(1).sum())}, {"predictions": decide(log_probs)}
 
         return self.store.get_or_put(f"{keys.RESULTS}/{self.subject(shard)}", keys.CLEAN, predict)

@@ -67,7 +67,7 @@ class Scorer:
 
         def fit() -> Made:
             function = ScoreFunction(self.runner.deployed, layer=self._layer)
-            features = extract(function.features, train, context.device, context.batcher)
+            features = extract(function.features, self.runner.for_clean_pass(train), context.device, context.batcher)
             finite = features.isfinite().all(1)
             found = fit_gaussians(features[finite], train.labels[finite])
             return {}, {"whitening": found.whitening, "centres": found.centres}
@@ -97,7 +97,7 @@ class Scorer:
     def _read(self, split: Split, tables: bool) -> Made:
         scores, deployed, started = self.scores, self.runner.deployed, time.perf_counter()
         deployed.passes = 0, 0
-        x, labels = self.runner.pixels(split)
+        x, labels = self.runner.pixels(split if "odin" in self.names else self.runner.for_clean_pass(split))
         raw, values = scores.read(self.names, x, labels)
         deployed.check_clean(x, raw)
         log_probs = deployed.model.log_probs(raw)

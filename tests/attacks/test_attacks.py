@@ -70,6 +70,17 @@ def test_conventional_attacks_give_the_points_of_torchattacks(net, digits, monke
     assert ((submitted[0] - peer(x, y)).abs() > 1e-6).float().mean() < 0.002
 
 
+def test_the_published_protocol_shares_steps_between_radii_and_gives_each_its_own_points(net, digits, monkeypatch):
+    x, submitted = digits[0], []
+    y = net(x).argmax(1)
+    monkeypatch.setattr("rsbench.attacks.judge.Judge.submit", lambda _, rows, points, levels: submitted.append(points))
+    grid = 0.002, 0.005, 0.02, 0.03, 0.04, 0.05
+    result = rsbench.evaluate(net, x, y, grid, attack="pgd-published")
+    for eps, points in zip(grid, submitted, strict=True):
+        assert ((points - torchattacks.PGD(net, eps, 1 / 255, 10, False)(x, y)).abs() > 1e-6).float().mean() < 0.002
+    assert result.cost["backwards"].item() == len(x) * (10 + 9 + 8 + 4 + 2)
+
+
 def test_the_published_protocol_is_flat_past_its_reach_and_says_so(net, digits):
     results = rsbench.evaluate(net, *digits, "0.04,0.1,0.5", attack="pgd-published,pgd-own")
     assert len(set(correct(results, "pgd-published"))) == 1

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from toys import COMPETITORS
@@ -46,9 +47,8 @@ def test_features_are_extracted_once_also_after_a_kill_and_the_backbone_stays(we
     with pytest.raises(KeyboardInterrupt):
         rsbench.train(**settings)
     rsbench.train(**settings)
-    assert (
-        len(counts) - 1 == len([*Path("out/store/features").rglob("*.json")]) and sum(counts) - counts[1] == 200 + 143
-    )
+    assert len(counts) - 1 == len([*Path("out/store/features").rglob("*.json")])
+    assert sum(counts) - counts[1] == 200 + 143 + 12  # training, validation and test images
     backbone = rsbench.load_model("out", "rsnn", 1).backbone
     assert backbone.width == 16
     assert all(torch.equal(value, weights[name]) for name, value in backbone.net.state_dict().items())
@@ -61,6 +61,22 @@ def test_training_on_features_gives_the_model_that_images_give(digits, monkeypat
     rsbench.train(**settings | {"out": "pixels"})
     stored, direct = (rsbench.load_model(out, "cnn")(digits[0]) for out in ("out", "pixels"))
     torch.testing.assert_close(stored, direct, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("score", ["entropy,mahalanobis", "odin"])
+def test_clean_scores_from_stored_features_are_those_of_the_pixels(monkeypatch, score):
+    settings = FROZEN | {"model": "cnn", "epochs": 2, "score": score, "eps": 0}
+    stored = rsbench.uncertainty(**settings)
+    monkeypatch.setattr("rsbench.stages.runner.AttackRunner.for_clean_pass", lambda _, split: split)
+    direct = rsbench.uncertainty(**settings | {"out": "pixels"})
+    pd.testing.assert_frame_equal(stored.calibration, direct.calibration, atol=1e-4)
+    pd.testing.assert_frame_equal(stored.ood, direct.ood, atol=1e-4)
+
+
+def test_a_frozen_transformer_runs_at_the_size_that_is_asked_for():
+    frozen, learning = (Backbone("timm:test_vit", (3, 8, 8), 32, frozen=frozen) for frozen in (True, False))
+    assert frozen.net.patch_embed.img_size == (32, 32) and frozen.resize.mode == "bicubic"
+    assert learning.net[1].patch_embed.img_size == (160, 160) and learning.resize.mode == "bilinear"
 
 
 @pytest.mark.slow
