@@ -14,9 +14,10 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
-    "BeliefHead", "FocalSets", "HeadOnBackbone", "InputError", "MassHead", "Options", "Prediction", "Results", "Study",
-    "attack", "audit", "budget", "estimate", "evaluate", "load_focal_sets", "load_model", "predict", "run", "train",
-    "uncertainty", "verify", "write_report",
+    "BeliefHead", "FocalSets", "HeadOnBackbone", "InputError", "MassHead", "NIGHead", "Options", "Prediction",
+    "RegressionPrediction", "Results", "Study",
+    "active", "attack", "audit", "budget", "estimate", "evaluate", "load_focal_sets", "load_model", "predict",
+    "regress", "run", "train", "uncertainty", "verify", "write_report",
 ]  # fmt: skip
 
 

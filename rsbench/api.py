@@ -15,9 +15,12 @@ from rsbench.core.focal_sets import FocalSets
 from rsbench.execution.estimate import DryRun
 from rsbench.models.competitor import HeadOnBackbone, Options
 from rsbench.models.random_sets import BeliefHead, MassHead
+from rsbench.regression.heads import NIGHead, RegressionPrediction
 from rsbench.report.ablation import Study
+from rsbench.report.active import Active
 from rsbench.report.audit import Audit
 from rsbench.report.paper.merge import write_report
+from rsbench.report.regression import Regression
 from rsbench.report.tables import Results
 from rsbench.report.uncertainty_text import Uncertainty
 from rsbench.stages import RUN, STAGES, command, study
@@ -57,6 +60,16 @@ def attack(*, out: Place = None, config: Place = None, forget: bool = False, **s
 def run(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Results | Study:
     """Every stage that the chosen models need. The result also has an ``audit`` and an ``uncertainty``."""
     return perform(RUN, open_request(RUN, out, config, forget, **settings))
+
+
+def regress(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Regression | Study:
+    """Train regression models on a table, and measure their errors and intervals, clean and under attack."""
+    return perform("regress", open_request("regress", out, config, forget, **settings))
+
+
+def active(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Active | Study:
+    """Simulate active learning with each strategy, and write the learning curves."""
+    return perform("active", open_request("active", out, config, forget, **settings))
 
 
 def evaluate(
@@ -103,7 +116,10 @@ def uncertainty(
 
 
 def predict(files: str | Path | Sequence[str | Path], **settings: Any) -> pd.DataFrame:
-    """A row for each image file and model of a run: its class, its scores, and whether it is accepted."""
+    """A row for each image and model of a run: its class, its scores, and whether it is accepted.
+
+    With ``select=N``, a row for each of the N images to label next. A folder stands for all images under it.
+    """
     request = open_request("predict", **settings)
     try:
         return predict_files(request, [Path(files)] if isinstance(files, str | Path) else [*map(Path, files)])

@@ -6,6 +6,7 @@ from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.threats import NORMS
 from rsbench.data.named import DOWNLOADS
 from rsbench.models.registry import default_names, registry_with
+from rsbench.regression.competitors import REGRESSORS
 
 _TRAINED = {
     "FILE.py:factory": "Your own trained PyTorch model; also package.module:factory",
@@ -32,7 +33,9 @@ def listing(files: Sequence[str] = ()) -> str:
     models |= {name: f"{models[name]} (default)" for name in default_names(registry)}
     attacks = {name: attack.summary for name, attack in ATTACKS.items()}
     norms = {name: f"{norm.symbol}; the default --eps is {norm.default_grid}" for name, norm in NORMS.items()}
-    groups = {"model": models | _TRAINED, "attack": attacks | _LIBRARIES, "norm": norms, "data": _SOURCES}
+    regressors = {name: kind.summary for name, kind in REGRESSORS.items()}
+    groups = {"model": models | _TRAINED, "model, for regress": regressors}
+    groups |= {"attack": attacks | _LIBRARIES, "norm": norms, "data": _SOURCES}
     width = max(len(name) for group in groups.values() for name in group)
     lines = {flag: [f"  {name:{width}}  {text}" for name, text in group.items()] for flag, group in groups.items()}
     return "\n\n".join("\n".join([f"--{flag}", *own]) for flag, own in lines.items())

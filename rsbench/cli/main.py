@@ -74,7 +74,8 @@ def _stage_command(name: str, summary: str) -> click.Command:
     def sections() -> Iterator[Any]:
         for stage in (key for key, found in STAGES.items() if key == name or (name == RUN and found.in_run)):
             yield from STAGES[stage].sections.split() or filter(None, [stage_type(stage).section, "ExternalModel"])
-        yield from (*_SHARED, "Training", "Budgeting", "Execution")
+        if name == RUN or STAGES[name].shares_flags:
+            yield from (*_SHARED, "Training", "Budgeting", "Execution")
 
     def perform(dry_run: bool, strict: bool = False, **flags: Any) -> None:
         from rsbench import api
@@ -105,16 +106,18 @@ for _name, _stage in STAGES.items():
     main.add_command(_stage_command(_name, _stage.summary))
 
 
-@main.command(cls=CommandWithSettings, sections=lambda: ("Rejection", *_SHARED, "ExternalModel"))
+@main.command(cls=CommandWithSettings, sections=lambda: ("Rejection", "Selection", *_SHARED, "ExternalModel"))
 @click.argument("files", nargs=-1, required=True)
 def predict(files: tuple[str, ...], **flags: Any) -> None:
-    """Classify image files, and accept or reject each answer.
+    """Classify image files or folders, and accept or reject each answer.
 
     The first --score decides (default: entropy). Random-set models also give the sets with the most mass.
+    With --select, the run's first model lists the images to label next, one a line.
     """
     from rsbench.report.answers import in_words
 
-    click.echo(in_words(rsbench.predict(files, **_given(flags))))
+    table = rsbench.predict(files, **_given(flags))
+    click.echo("\n".join(table["file"]) if "strategy" in table else in_words(table))
 
 
 @main.command()

@@ -15,6 +15,7 @@ REPEAT = "split"
 _LISTS = (
     *("model", "models", "competitor", "seeds", "attack", "ood", "score", "ignore", "add_set", "joint_weights"),
     *("eps", "audit_eps", "uncertainty_eps", "mean", "std", "input_size", "resize", "crop", "dense"),
+    *("regress_model", "strategy"),
 )
 Place = tuple[str, ...]
 

@@ -22,7 +22,7 @@ _BELONGS_TO = {
     "model": (*FOR_ONE_MODEL, "expect_clean"),
     "data": (
         *("add_set", "ood", "validation", "classes", "samples", "resize", "crop", "interpolation", "expect_clean"),
-        *("target", "text", "ignore", "decimal", "max_tokens", "outliers"),
+        *("target", "text", "ignore", "decimal", "max_tokens", "outliers", "budget", "pool"),
     ),
     "backbone": ("pretrained", "backbone_size"),
     "norm": ("eps", "audit_eps", "uncertainty_eps"),
@@ -33,10 +33,17 @@ _PATHS = ("data_root", "weights", "focal_sets", "classes", "samples", "cache", "
 
 
 class Request:
-    """Making one writes nothing."""
+    """Making one writes nothing. The command's own ``defaults`` lie below all else, and are not remembered."""
 
     def __init__(
-        self, given: Mapping[str, Any], out: Path | None, config: Path | None, forget: bool, store: Store | None = None
+        self,
+        given: Mapping[str, Any],
+        out: Path | None,
+        config: Path | None,
+        forget: bool,
+        store: Store | None = None,
+        defaults: Mapping[str, Any] = {},
+        renamed: Mapping[str, str] = {},
     ) -> None:
         from_file = read_settings_file(config) if config else {}
         if config and "out" in from_file:
@@ -45,12 +52,12 @@ class Request:
         self.functions: dict[str, Callable[..., Any]] = {}
         """The attacks that were passed from Python."""
         given = {**given, "attack": self._named(given.get("attack"))}
-        from_file = _anchored(from_file, config.parent if config else Path())
-        self.flags = flags = _anchored({name: value for name, value in given.items() if value is not None}, Path())
+        from_file = _anchored(_renamed(from_file, renamed), config.parent if config else Path())
+        self.flags = flags = _anchored(_renamed(given, renamed), Path())
         if flags.keys() & _SPLITS:
             from_file = {name: value for name, value in from_file.items() if name not in _SPLITS}
         asked = from_file | flags
-        source = asked.get("data", "digits")
+        source = asked.get("data", defaults.get("data", "digits"))
         self.folder = RunFolder(out or Path("runs") / (data_name(source) if isinstance(source, str) else STUDY), store)
         self.folder.check_writable()
         self.parent: Request | None = None
@@ -69,7 +76,7 @@ class Request:
         self.recalled = {name: value for name, value in remembered.items() if name not in dropped}
         self.explicit = self.recalled | asked
         self._from_file = (filed - dropped) | (set(from_file) - set(flags))
-        self.combinations = combinations_of(self.explicit)
+        self.combinations = combinations_of({**defaults, **self.explicit})
         self.settings = checked_settings(self.combinations[0].settings)
 
     @property
@@ -103,6 +110,13 @@ class Request:
             self.parent.remember()
         if not self.forgetful or ("store" in memory and not (path / "settings.json").exists()):
             write_atomically({path / "settings.json": json_bytes(memory)})
+
+
+def _renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Those that are given. They are checked first, so that a mistake is called by the name under which it was made."""
+    given = {name: value for name, value in values.items() if value is not None}
+    checked_settings({name: given[name] for name in given.keys() & names})
+    return {names.get(name, name): value for name, value in given.items()}
 
 
 def _shown(value: Any) -> str:

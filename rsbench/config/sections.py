@@ -59,7 +59,9 @@ class Data(Section):
         None, "SHARE", "The test share of data that has no test split. Default: 0.2.", gt=0, lt=1
     )
     split: int = setting(0, "K", "The seed that chooses that test split. Default: 0.", ge=0, lt=2**32)
-    splits: int | None = setting(None, "N", "Repeat on N such splits, and report the mean and deviation.", gt=0)
+    splits: int | None = setting(
+        None, "N", "Repeat on N such splits, and report the mean and deviation.", gt=0, le=1000
+    )
 
 
 class ImageFiles(Section):
@@ -223,6 +225,58 @@ class Uncertainty(Rejection):
     )
 
 
+class Selection(Section):
+    select: int | None = setting(None, "N", "List the N images that are most worth a label.", gt=0)
+    strategy: Names | None = setting(None, "NAME", "How --select chooses. Default: --score, else margin, +diverse.")
+
+
+class ActiveLearning(Section):
+    strategy: Names | None = setting(
+        None,
+        "NAMES...",
+        "random, entropy, margin, vacuity, mutual_information or credal_width; SCORE+diverse spreads each batch "
+        "out. Default: all that apply.",
+    )
+    budget: int | None = setting(None, "N", "The labels in the end. Default: ten a class.", gt=0)
+    initial: int = setting(2, "N", "The labels of each class at the start. Default: 2.", gt=0)
+    acquire: int | None = setting(None, "N", "The labels added in each round. Default: one a class.", gt=0)
+    pool: int = setting(10_000, "N", "The most training samples to choose from. Default: 10,000.", gt=0)
+    copies: int = setting(1, "N", "Put each sample into the pool N times, with noise. Default: 1.", ge=1, le=100)
+    pseudo_labels: bool = setting(False, "", "Also compare filters for pseudo-labels, with --ood mixed into the pool.")
+
+
+class ActiveTraining(Section):
+    """Only flags: these settings are declared elsewhere, and have other defaults here."""
+
+    model: Any = setting(None, "NAMES...", "Competitors from 'rsbench list'. Default: edl.")
+    epochs: Any = setting(None, "N", "Of each round. Default: as many as make 300 steps, and at least 10.")
+    train_batch_size: Any = setting(None, "N", "Default: 32.")
+    ood: Any = setting(None, "NAME|PATH...", "For --pseudo-labels: out-of-distribution samples, as for --data.")
+
+
+class Regression(Section):
+    """Only flags, as above."""
+
+    data: Any = setting(None, "FILE.csv", "A table of numbers. Default: scikit-learn's diabetes data.")
+    target: Any = setting(None, "COLUMN", "The column to predict.")
+    ignore: Any = Data.model_fields["ignore"]
+    decimal: Any = Data.model_fields["decimal"]
+    model: Any = setting(None, "NAMES...", "nig, gaussian, ensemble or mc-dropout. Default: all four.")
+    splits: Any = setting(None, "N", "How many of the standard random splits. Default: 5; papers use 20.")
+    test_share: Any = setting(None, "SHARE", "Of the rows. Default: 0.1.")
+    eps: Any = setting(
+        None, "GRID", "As a share of each feature's range; 0 attacks nothing. Default: 0:0.05; L2 0:0.5."
+    )
+    norm: Any = Threat.model_fields["norm"]
+    steps: Any = setting(None, "N", "Of each run of the attack. Default: 20.")
+    epochs: Any = setting(None, "N", "Default: as many as make 3,000 steps.")
+    learning_rate: Any = setting(None, "RATE", "Adam's, which falls to 0 along a cosine. Default: 0.02.")
+    train_batch_size: Any = setting(None, "N", "Default: 128.")
+    batch_size: Any = setting(None, "N", "The most rows in a pass of the attack. Default: 8,192.")
+    device: Any = Models.model_fields["device"]
+    options: Any = None
+
+
 class Execution(Section):
     executor: Literal["local", "slurm"] = setting("local", "local|slurm", "Where the work runs. Default: local.")
     workers: int | None = setting(None, "N", "Local processes. Default: one for each GPU.", ge=1, le=256)
@@ -235,6 +289,11 @@ class Execution(Section):
 
 
 class AllSections(
-    Execution, Uncertainty, Audit, Sweep, Search, Threat, Training, Budgeting, ExternalModel, Models, ImageFiles, Data
-):
+    Execution, ActiveLearning, Selection, Uncertainty, Audit, Sweep, Search, Threat, Training, Budgeting,
+    ExternalModel, Models, ImageFiles, Data,
+):  # fmt: skip
     """Fields are checked from the last base to the first, so the defaults of training can depend on the data."""
+
+    regress_model: Names | None = None
+    regress_splits: int = 5
+    regress_options: dict[str, dict[str, Any]] = {}

@@ -63,7 +63,7 @@ def _decoder(found: Survey, view: View) -> tuple[Decoder, str]:
 def loose_images(path: Path, decoder: Decoder, cache: Path | None) -> tuple[Split, str]:
     """Every image under a folder, or under its ``test/``, in a fixed random order; and a note if any is converted."""
     root = next((folder for folder in _subfolders(path) if _ROLES.get(folder.name.lower()) == "test"), path)
-    files = _images_under(root)
+    files = images_under(root)
     if not files:
         raise InputError(f"{root} is empty: it holds no image files.")
     found = survey(files)
@@ -109,7 +109,7 @@ def _split_folders(path: Path) -> dict[str, Path]:
 
 
 def _class_files(root: Path) -> dict[str, list[str]]:
-    classes = {folder.name: _images_under(folder) for folder in _subfolders(root)}
+    classes = {folder.name: images_under(folder) for folder in _subfolders(root)}
     if not any(classes.values()):
         raise InputError(
             f"{root} has no class folders with images. Lay it out as {root / 'CLASS' / 'image.png'}, "
@@ -150,7 +150,7 @@ def _refuse_unreadable(error: OSError) -> None:
     raise InputError(f"Cannot list {error.filename} ({error.strerror}).") from error
 
 
-def _images_under(folder: Path) -> list[str]:
+def images_under(folder: Path) -> list[str]:
     """As text, since making a `Path` of each of a million files takes longer than finding them."""
     found, seen = [], set()
     for place, folders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):

@@ -1,5 +1,6 @@
 """The stages by name. Each is also a command. This file imports none of them, so that ``--help`` is quick."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -13,6 +14,12 @@ class Registered(NamedTuple):
     Without any, they are those of its class's ``section``."""
     in_run: bool = False
     """Whether ``rsbench run`` includes it. That runs them in this order, so the audit sees every break."""
+    shares_flags: bool = True
+    """If not, its ``sections`` are all the settings that it takes."""
+    defaults: Mapping[str, Any] = {}
+    """Where they differ from those of the other commands."""
+    apart: tuple[str, ...] = ()
+    """Settings that mean something else here, and are kept as ``STAGE_SETTING``."""
 
 
 STAGES = {
@@ -37,6 +44,23 @@ STAGES = {
         "Masked gradients make attacks fail on a model that is not robust. Each model gets a verdict and its cause.",
         "Audit Threat Search ExternalModel",
         in_run=True,
+    ),
+    "regress": Registered(
+        "regress:RegressStage",
+        "Compare regression models that know their uncertainty, clean and under attack.",
+        "Regression Execution",
+        shares_flags=False,
+        defaults={
+            **{"data": "diabetes", "test_share": 0.1, "steps": 20},
+            **{"learning_rate": 0.02, "train_batch_size": 128, "batch_size": 8192},
+        },
+        apart=("model", "splits", "options"),
+    ),
+    "active": Registered(
+        "active:ActiveStage",
+        "Simulate active learning: which samples are worth a label?",
+        "ActiveLearning ActiveTraining",
+        defaults={"model": "edl", "train_batch_size": 32},
     ),
 }
 RUN = "run"

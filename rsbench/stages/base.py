@@ -92,18 +92,23 @@ class Stage(ABC):
     def dataset(self) -> Dataset:
         return self.context.data
 
-    def _provenance(self) -> dict[str, Any]:
+    def about_data(self) -> dict[str, Any]:
+        """What the manifest says of it."""
         context, dataset = self.context, self.dataset
         data = {"name": dataset.name, "shape": dataset.shape, "classes": dataset.n_classes}
         data |= {"kind": dataset.kind} if dataset.kind != "image" else {}
         data |= {"images": dataset.decoder.framing.words} if dataset.decoder else {}
         if context.to_train or context.needs_budget:
             data |= {"train": context.checkpoints.train.fingerprint, "train_samples": len(context.checkpoints.train)}
+        return data
+
+    def _provenance(self) -> dict[str, Any]:
+        context = self.context
         name = torch.cuda.get_device_name(context.device) if context.device.type == "cuda" else None
         device: dict[str, Any] = {"type": context.device.type, "name": name, "threads": torch.get_num_threads()}
         device |= {"batch_size": context.batcher.size, "batch_shrunk_from": context.batcher.shrunk_from}
         settings = self.settings.model_dump(mode="json", exclude={"data_root", "cache"})
-        return {"settings": settings, "data": data, "device": device}
+        return {"settings": settings, "data": self.about_data(), "device": device}
 
 
 class EvaluationStage(Stage):

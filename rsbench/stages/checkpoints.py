@@ -1,11 +1,13 @@
 """Trained competitors on demand: from the store if they are there, else trained and stored."""
 
+import copy
 import logging
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
@@ -33,15 +35,16 @@ from rsbench.training.loop import Recipe, Trainer
 log = logging.getLogger(__name__)
 SAVE_EVERY_SECONDS = 30.0
 _PROBED = 64
+Notes = list[tuple[int, str, float]]
 
 
-def competitor_options(settings: Settings, registry: Registry) -> dict[str, Options]:
+def competitor_options(tables: Mapping[str, Mapping[str, Any]], registry: Mapping[str, Any]) -> dict[str, Options]:
     """Every competitor's options, with the defaults filled in."""
-    for name in settings.options.keys() - registry.keys():
+    for name in tables.keys() - registry.keys():
         raise unknown("competitor in [options]", name, registry)
     options = {}
     for name, kind in registry.items():
-        given = {key.replace("-", "_"): value for key, value in settings.options.get(name, {}).items()}
+        given = {key.replace("-", "_"): value for key, value in tables.get(name, {}).items()}
         try:
             options[name] = kind.options_type(**given)
         except ValidationError as error:
@@ -79,6 +82,8 @@ def title(role: Role) -> str:
 class CheckpointCache:
     """Making one tries the backbone, so that bad input shows before long work."""
 
+    _given: Split | None = None
+
     def __init__(
         self,
         settings: Settings,
@@ -91,7 +96,7 @@ class CheckpointCache:
     ) -> None:
         self.dataset, self.store, self.device, self.batcher = dataset, store, device, batcher
         self.focal_sets, self.registry = focal_sets, registry
-        self.options = competitor_options(settings, registry)
+        self.options = competitor_options(settings.options, registry)
         train, self.validation = dataset.for_training(settings.train_limit)
         self.train = with_label_noise(
             train, dataset.n_classes, settings.label_noise, settings.noise_kind, settings.split
@@ -185,9 +190,20 @@ class CheckpointCache:
             model = self.registry[role.competitor](blueprint, self.options[role.competitor])
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def _make(self, role: Role, seed: int, key: str) -> Entry:
-        parts = [self.model(part, seed)[0] for part in self.parts(role)]
-        model, started = self.untrained(role, seed), time.perf_counter()
+    def on(self, labelled: Split, epochs: int, focal_sets: Callable[[], FocalSets]) -> Self:
+        """One that has no other labels than these, not even for validation. They are `inputs` already."""
+        other = copy.copy(self)
+        other.train = other.validation = labelled
+        other.recipe, other.focal_sets, other._given = replace(self.recipe, epochs=epochs), focal_sets, labelled
+        return other
+
+    def unstored(self, role: Role, seed: int) -> Competitor:
+        """Trained, and frozen, without a trace in the store."""
+        parts = [self.unstored(part, seed) for part in self.parts(role)]
+        self._fit(model := self.untrained(role, seed), parts, role, seed, None)
+        return model.eval().requires_grad_(False)
+
+    def _fit(self, model: Competitor, parts: list[Competitor], role: Role, seed: int, key: str | None) -> Notes:
         notes = []
         self._check_users(model, is_trained=False)
         if parts:
@@ -197,6 +213,12 @@ class CheckpointCache:
         else:
             notes = self._train(model, role, seed, key)
         self._check_users(model, is_trained=True)
+        return notes
+
+    def _make(self, role: Role, seed: int, key: str) -> Entry:
+        parts = [self.model(part, seed)[0] for part in self.parts(role)]
+        model, started = self.untrained(role, seed), time.perf_counter()
+        notes = self._fit(model, parts, role, seed, key)
         made = {"device": self.device.type, "threads": torch.get_num_threads(), "batch_size": self.batcher.size}
         made["seconds"] = round(time.perf_counter() - started, 1)
         card = {**self._description(role, seed), "class_names": self.dataset.class_names, "made": made}
@@ -212,16 +234,20 @@ class CheckpointCache:
 
     def inputs(self, model: Competitor, split: Split) -> Split:
         """What the model is fitted on: the images, or their stored features."""
-        return self.features.of(split) if self.features and not model.trains_on_pixels else split
+        is_done = model.trains_on_pixels or split is self._given
+        return self.features.of(split) if self.features and not is_done else split
 
     def trainer(self, model: Competitor, train: Split, seed: int, outliers: Split | None = None) -> Trainer:
         return Trainer(model, train, self.recipe, seed, self.batcher, self.dataset.domain, outliers)
 
-    def _train(self, model: Competitor, role: Role, seed: int, key: str) -> list[tuple[int, str, float]]:
+    def _train(self, model: Competitor, role: Role, seed: int, key: str | None) -> Notes:
         outliers = self.inputs(model, self.outliers) if model.uses_outliers and self.outliers else None
         trainer = self.trainer(
             model, self.inputs(model, self.train), derive_seed(seed, role.name, role.member), outliers
         )
+        if key is None:
+            deque(trainer.epochs(f"Training {title(role)}"), 0)
+            return []
         namespace, course = f"{keys.UNFINISHED}/{key}", trainer.course
         for epoch in reversed(self.store.list_keys(namespace)):
             if saved := self.store.get(namespace, epoch):

@@ -9,15 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rsbench.config import sections
 from rsbench.config.axes import combinations_of
 from rsbench.config.request import Request
 from rsbench.config.settings import checked_settings, settings_type
-from rsbench.core.errors import InputError
+from rsbench.core.errors import InputError, unknown
 from rsbench.execution.estimate import DryRun, dry_run
 from rsbench.execution.executors import Local, Slurm, workers_of
 from rsbench.execution.units import TABLES, dispatch, waves
 from rsbench.report.paper.merge import REPORTED, write_report
-from rsbench.stages import RUN, STAGES, stage_type
+from rsbench.stages import RUN, STAGES, Registered, stage_type
 from rsbench.stages.base import EvaluationStage, Stage
 from rsbench.stages.context import REFRESH, Context
 from rsbench.stages.preflight import add_warnings
@@ -39,7 +40,12 @@ def open_request(command: str, out: Place = None, config: Place = None, forget: 
     own = {name: value for name in names if (value := given.pop(name, None)) is not None}
     combinations_of(own)  # so that a mistake is called by the name under which it was made
     given |= {f"{command}_{name}": value for name, value in own.items()}
-    request = Request(given, Path(out) if out else None, Path(config) if config else None, forget)
+    stage = STAGES.get(command) or Registered("", "")
+    taken = [name for section in stage.sections.split() for name in getattr(sections, section).model_fields]
+    for name in () if stage.shares_flags else given.keys() - set(taken):
+        raise unknown(f"setting of {command}", name, taken)
+    folder, file = (Path(place) if place else None for place in (out, config))
+    request = Request(given, folder, file, forget, None, stage.defaults, {k: f"{command}_{k}" for k in stage.apart})
     stages = request.folder.stages
     request.forgetful = command == "audit" and bool("attack" in stages or stages.get(STUDY, {}).get("attacked"))
     return request
@@ -69,7 +75,8 @@ def run_here(context: Context, remember: bool = True) -> Any:
     if context.command == RUN:  # the later stages have added to the ledger
         attack = next(stage for stage in stages if stage.name == "attack")
         return replace(attack.refresh(), audit=results.get("audit"), uncertainty=results["uncertainty"])
-    for name in [*context.folder.stages] if context.publishes and context.command not in ("budget", "train") else ():
+    may_have_attacked = isinstance(stages[-1], EvaluationStage) and context.command != "train"
+    for name in [*context.folder.stages] if context.publishes and may_have_attacked else ():
         if name != context.command and name in STAGES and stage_type(name).refresh is not Stage.refresh:
             _refresh(name, context)
     return results[context.command]

@@ -65,7 +65,7 @@ class Context:
         settings.grid()
         check_kind(settings)
         self.registry = registry = registry_with(settings.competitor or ())
-        competitor_options(settings, registry)
+        competitor_options(settings.options, registry)
         listed = [config.name or row_name(config.factory) for config in settings.models]
         names = settings.model or (() if listed else default_names(registry))
         for name in (*names, settings.surrogate):

@@ -7,15 +7,14 @@ import torch
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.budgeting.choice import embedding_of
-from rsbench.data.dataset import Split
+from rsbench.data.dataset import Split, as_pixels
 from rsbench.execution.estimate import CostEstimate
 from rsbench.execution.throughput import measure_throughput, timed
 from rsbench.execution.units import Unit
-from rsbench.models.competitor import Role
+from rsbench.models.competitor import Competitor, Role
 from rsbench.stages.budgeter import EXTRACTOR
 from rsbench.stages.checkpoints import CheckpointCache, title
 from rsbench.stages.context import Context
-from rsbench.stages.handles import probe_images
 
 _EMBEDDING_SECONDS = {"umap": 3e-3, "tsne": 1e-2, "pca": 2e-4}  # for each sample; measured on two cores, not probed
 
@@ -59,23 +58,34 @@ def budget_unit(context: Context) -> Unit:
     return Unit("budget", context.budgeter.budget, needs, context.budgeter.is_stored, lambda: _budget_cost(context))
 
 
+def _timing_batch(cache: CheckpointCache, model: Competitor) -> Split:
+    few = cache.train[: cache.recipe.batch_size]
+    if cache.features and not model.trains_on_pixels:  # any values will do
+        values = torch.rand(len(few), cache.features.backbone.net_width, 1, 1, generator=torch.Generator())
+        return Split(np.arange(len(few)), few.labels, values.__getitem__)
+    return Split(np.arange(len(few)), few.labels, few.images().__getitem__)
+
+
+def seconds_for_a_sample(cache: CheckpointCache, model: Competitor) -> float:
+    """In one step of training, which changes ``model``."""
+    few = _timing_batch(cache, model)
+    trainer, rows = cache.trainer(model.train(), few, 0, few), torch.arange(len(few), device=cache.device)
+    each, call, _ = timed(lambda count: trainer.step(rows[:count], 0.0, torch.Generator()), len(few), cache.device)
+    return each + call / len(few)
+
+
 def _training_cost(cache: CheckpointCache, role: Role, seed: int) -> Iterator[CostEstimate]:
     if (done := cache.epochs_done(role, seed)) is None:
         return
-    model, few, epochs = cache.untrained(role, 0), cache.train[: cache.recipe.batch_size], cache.recipe.epochs - done
-    probe = probe_images(cache.dataset, cache.device)
-    if cache.features and not model.trains_on_pixels:  # any values will do for a timing
-        values = torch.rand(len(few), cache.features.backbone.net_width, 1, 1, generator=torch.Generator())
-        few, probe = Split(np.arange(len(few)), few.labels, values.__getitem__), values[:4].to(cache.device)
+    model, epochs = cache.untrained(role, 0), cache.recipe.epochs - done
+    few = _timing_batch(cache, model)
+    probe = as_pixels(few[:4].images(), cache.device)
     speed = measure_throughput(DeployedModel(model.eval(), 1, cache.batcher, probe), few)
     if parts := len(cache.parts(role)):
         passes, work, seconds = len(cache.train), "assemble", speed.seconds / parts**2 * len(cache.train)
     else:
-        held = Split(np.arange(len(few)), few.labels, few.images().__getitem__)
-        trainer, rows = cache.trainer(model.train(), held, 0, held), torch.arange(len(few), device=cache.device)
-        each, call, _ = timed(lambda count: trainer.step(rows[:count], 0.0, torch.Generator()), len(few), cache.device)
         passes, work = 2 * len(cache.train) * epochs, f"{epochs} epochs"
-        seconds = (each + call / len(few)) * passes / 2
+        seconds = seconds_for_a_sample(cache, model) * passes / 2
     memory = 4 * speed.weights + 2 * speed.activations * min(len(few), cache.batcher.size)
     reads = cache.train, cache.validation
     yield CostEstimate("train", role.name, seed, work, passes, seconds, memory, speed.weights, reads)

@@ -18,9 +18,11 @@ from rsbench.training.loop import Recipe
 from rsbench.uq.attack import SCHEDULES
 
 _BUDGET, _TRAINING, _JUDGE, _SCORES, _SCORE_ATTACK = 1, 1, 1, 1, 1  # the versions
+_REGRESSOR, _REGRESSION_ATTACK, _ACTIVE = 1, 1, 1
 _RECIPE = ("epochs", "batch_size", "learning_rate", "cooldown", "weight_decay", "augmentation")
 BUDGETS, CHECKPOINTS, UNFINISHED, SHARDS, IMAGES = "budgets", "checkpoints", "unfinished", "shards", "images"
 RESULTS, WITNESSES, SCORES, CLEAN = "attacks", "witnesses", "uncertainty", "clean"
+REGRESSORS, REGRESSION, ROUNDS = "regressors", "regression", "active"
 
 
 def budget(method: str, count: int, added: Any, extractor: str, data: Sequence[Any]) -> dict[str, Any]:
@@ -106,3 +108,19 @@ def of_features(backbone: str) -> str:
 def of_behaviours(source: str, examined: Examined) -> str:
     """The namespace of the records that tell apart users' models with this code and these weights."""
     return f"models/{digest([source, examined.weights, examined.found])}"
+
+
+def regressor(
+    name: str, options: Mapping[str, Any], recipe: Mapping[str, Any], split: int, data: Sequence[Tensor]
+) -> str:
+    return digest([_REGRESSOR, name, options, recipe, split, *data])
+
+
+def regression_result(weights: str, data: Sequence[Tensor], attack: tuple[str, Sequence[str], int]) -> str:
+    """``attack`` is (norm, ε, steps)."""
+    return digest([_REGRESSION_ATTACK, weights, *data, attack])
+
+
+def active_round(checkpoint: str, test: str, draws: int, choice: Any) -> str:
+    """``choice`` says what the model then does with the pool."""
+    return digest([_ACTIVE, checkpoint, test, draws, choice])

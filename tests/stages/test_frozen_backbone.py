@@ -101,3 +101,10 @@ def test_dense_layers_go_on_any_backbone():
 def test_what_cannot_go_with_it_is_refused(change, cause):
     with pytest.raises(InputError, match=cause):
         rsbench.train(**FROZEN | change)
+
+
+def test_active_learning_extracts_each_feature_once(monkeypatch):
+    extract, counts = StoredFeatures._extract, []
+    monkeypatch.setattr(StoredFeatures, "_extract", lambda self, x: counts.append(len(x)) or extract(self, x))
+    rsbench.active(**FROZEN | {"epochs": 1}, budget=30, model="rsnn,edl", strategy="entropy+diverse")
+    assert counts == [200, 12]

@@ -71,7 +71,7 @@ def test_a_setting_that_takes_a_list_needs_a_list_of_lists(settings, choices):
         ({"options": {"rsnn": {"alpha": []}}}, "combinations"),
         ({"epochs": list(range(1, 50)), "sets": list(range(50))}, "to 1000 combinations"),
         ({"model": "cnn", "options": {"rsnn": {"alpha": [1, 2]}}}, "does not name"),
-        ({"splits": 10**9}, "to 1000 combinations"),
+        ({"splits": 10**9}, "equal to 1000"),
         ({"splits": 2, "data": "data.npz", "model": "net.py:mine"}, "has a test split of its own"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Regression with uncertainty: the heads, the four competitors, their training and the attacks on them."""
