@@ -5,6 +5,7 @@ that a run folder remembers, and the digits stand in for the data sets that woul
 import json
 import re
 import shlex
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -122,10 +123,12 @@ def test_the_guide(follow, net, digits):
 
 
 OTHERS = {  # the runs that a page takes to be there, and something that following it prints or writes
+    "active-learning.md": ([], "runs/b/pseudo_labels.csv"),
     "attacks.md": ([], "two_steps"),
     "audit.md": (["mnist"], "runs/mnist/verdicts.csv"),
     "own-competitor.md": ([], "runs/smoothing/report.html"),
     "python.md": (["cifar10"], "runs/a/clean.csv"),
+    "regression.md": ([], "runs/concrete/regression.csv"),
     "report.md": (["a", "b"], "paper/report.html"),
     "run-folder.md": (["mine"], "Verified"),
     "tables-and-text.md": ([], "runs/wine/report.html"),
@@ -143,10 +146,15 @@ def test_a_page(page, follow):
         remember(run, **TRAINED, **few)
     for run in ("test", "data"):
         remember(run)
+    for run in ("diabetes", "concrete"):
+        remember(run, epochs=2, eps="0.1")
     for run in earlier:
         rsbench.attack(out=f"runs/{run}", data="cifar10" if run == "cifar10" else "digits", eps="0,0.1", attack="pgd")
     wine = load_wine(as_frame=True).frame.rename(columns={"target": "class"})
     wine.assign(id=np.arange(len(wine))).to_csv("wine.csv", index=False)
+    wine.rename(columns={"alcohol": "strength"}).to_csv("concrete.csv", index=False)
+    shutil.copytree("photos", "unlabelled")
+    shutil.copy("sketch.png", "unlabelled")
     for name in ("study.toml", "news.csv", "tweets.csv"):
         Path(name).touch()
     printed = follow(page)
