@@ -16,9 +16,13 @@ __version__ = VERSION
 __all__ = [
     "BeliefHead", "FocalSets", "HeadOnBackbone", "InputError", "MassHead", "NIGHead", "Options", "Prediction",
     "RegressionPrediction", "Results", "Study",
-    "active", "attack", "audit", "budget", "estimate", "evaluate", "load_focal_sets", "load_model", "predict",
+    "active", "attack", "audit", "budget", "estimate", "evaluate", "export", "load_focal_sets", "load_model", "predict",
     "regress", "run", "train", "uncertainty", "verify", "write_report",
 ]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

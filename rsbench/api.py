@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from torch import nn
 
 from rsbench.config.request import Request
 from rsbench.core.classifier import Classifier, Prediction
 from rsbench.core.compute import resolve_device
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.errors import InputError, in_keywords, unknown
 from rsbench.core.focal_sets import FocalSets
 from rsbench.execution.estimate import DryRun
 from rsbench.models.competitor import HeadOnBackbone, Options
@@ -19,19 +18,21 @@ from rsbench.regression.heads import NIGHead, RegressionPrediction
 from rsbench.report.ablation import Study
 from rsbench.report.active import Active
 from rsbench.report.audit import Audit
-from rsbench.report.paper.merge import write_report
+from rsbench.report.paper import merge
 from rsbench.report.regression import Regression
-from rsbench.report.tables import Results
+from rsbench.report.results import Results
 from rsbench.report.uncertainty_text import Uncertainty
-from rsbench.stages import RUN, STAGES, command, study
+from rsbench.stages import RUN, STAGES, command, examples, study
+from rsbench.stages import verify as verifying
 from rsbench.stages.checkpoints import restore
 from rsbench.stages.command import Place, open_request
-from rsbench.stages.in_memory import Array, run_in_memory
+from rsbench.stages.in_memory import run_in_memory
 from rsbench.stages.predict import predict_files
-from rsbench.stages.verify import verify
-from rsbench.storage import keys
-from rsbench.storage.focal_file import load_focal_sets
+from rsbench.storage import focal_file, keys
 from rsbench.storage.folder import RunFolder
+
+export, verify = in_keywords(examples.export), in_keywords(verifying.verify)
+write_report, load_focal_sets = in_keywords(merge.write_report), in_keywords(focal_file.load_focal_sets)
 
 
 def perform(name: str, request: Request) -> Any:
@@ -41,49 +42,59 @@ def perform(name: str, request: Request) -> Any:
         request.folder.store.release()
 
 
+@in_keywords
 def budget(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> FocalSets | Study:
     """Choose the focal sets, and write ``focal_sets.json`` and its picture."""
     found = perform("budget", open_request("budget", out, config, forget, **settings))
     return found if isinstance(found, Study) else found.focal_sets
 
 
+@in_keywords
 def train(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> pd.DataFrame | Study:
     """Train the competitors. Gives their clean accuracy, as in ``clean.csv``."""
     return perform("train", open_request("train", out, config, forget, **settings))
 
 
+@in_keywords
 def attack(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Results | Study:
     """Sweep ε with each attack on each model, and write the tables and the figure."""
     return perform("attack", open_request("attack", out, config, forget, **settings))
 
 
+@in_keywords
 def run(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Results | Study:
     """Every stage that the chosen models need. The result also has an ``audit`` and an ``uncertainty``."""
     return perform(RUN, open_request(RUN, out, config, forget, **settings))
 
 
+@in_keywords
 def regress(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Regression | Study:
     """Train regression models on a table, and measure their errors and intervals, clean and under attack."""
     return perform("regress", open_request("regress", out, config, forget, **settings))
 
 
+@in_keywords
 def active(*, out: Place = None, config: Place = None, forget: bool = False, **settings: Any) -> Active | Study:
     """Simulate active learning with each strategy, and write the learning curves."""
     return perform("active", open_request("active", out, config, forget, **settings))
 
 
+@in_keywords
 def evaluate(
-    model: nn.Module,
-    x: Array,
-    y: Array,
+    model: Any,
+    x: Any,
+    y: Any = None,
     eps: Any = None,
     *,
     name: str | None = None,
-    surrogate: nn.Module | None = None,
+    surrogate: Any = None,
     out: str | Path | None = None,
     **settings: Any,
 ) -> Results:
-    """Attack ``model`` on images ``x`` [n, C, H, W] (floats in [0, 1], or uint8) with true labels ``y`` [n].
+    """Attack ``model`` on inputs ``x`` [n, ...] with true labels ``y`` [n], or on a DataLoader or Dataset of both.
+
+    Inputs lie in [0, 1] (images may be uint8), unless ``bounds=(low, high)`` gives their range; ε is then in their own
+    units. The model is a module, a function or an object with ``predict_proba``.
 
     The model runs where its weights are, and is left as it was found. ``name`` is its row, and ``surrogate`` a module
     for ``transfer``. With ``out`` the files of ``rsbench attack`` are written there, and a second call resumes.
@@ -92,11 +103,12 @@ def evaluate(
 
 
 def _on_tensors_or_settings(name: str, model: Any, x: Any, y: Any, eps: Any, settings: dict[str, Any]) -> Any:
-    if isinstance(model, nn.Module) or x is not None or y is not None:
+    if callable(model) or x is not None or y is not None:
         return run_in_memory(name, model, x, y, eps, **settings)
     return perform(name, open_request(name, model=model, eps=eps, **settings))
 
 
+@in_keywords
 def audit(model: Any = None, x: Any = None, y: Any = None, eps: Any = None, **settings: Any) -> Audit | Study:
     """Can the accuracy that PGD reports be believed, and if not, what is the right one?
 
@@ -105,6 +117,7 @@ def audit(model: Any = None, x: Any = None, y: Any = None, eps: Any = None, **se
     return _on_tensors_or_settings("audit", model, x, y, eps, settings)
 
 
+@in_keywords
 def uncertainty(
     model: Any = None, x: Any = None, y: Any = None, eps: Any = None, **settings: Any
 ) -> Uncertainty | Study:
@@ -115,6 +128,7 @@ def uncertainty(
     return _on_tensors_or_settings("uncertainty", model, x, y, eps, settings)
 
 
+@in_keywords
 def predict(files: str | Path | Sequence[str | Path], **settings: Any) -> pd.DataFrame:
     """A row for each image and model of a run: its class, its scores, and whether it is accepted.
 
@@ -127,6 +141,7 @@ def predict(files: str | Path | Sequence[str | Path], **settings: Any) -> pd.Dat
         request.folder.store.release()
 
 
+@in_keywords
 def estimate(stage: str = RUN, **settings: Any) -> DryRun:
     """What ``--dry-run`` prints: the work that ``stage`` has still to do with these settings. Writes nothing."""
     if stage not in (RUN, *STAGES):
@@ -135,6 +150,7 @@ def estimate(stage: str = RUN, **settings: Any) -> DryRun:
     return (study.estimate if request.is_study else command.estimate)(stage, request)
 
 
+@in_keywords
 def load_model(out: str | Path, name: str, seed: int = 0, device: str = "cpu") -> Classifier:
     """A competitor as the run folder last trained or attacked it, frozen. Call its ``predict`` on pixels in [0, 1]."""
     folder, wanted = RunFolder.finished(out), f"{name} (seed {seed})"

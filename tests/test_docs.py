@@ -64,7 +64,7 @@ def follow(cli, project, net, digits, monkeypatch):
             assert main.commands[words[1]].make_context(words[1], words[2:]).params
         elif words != ["source", ".venv/bin/activate"]:
             assert words[0] == "rsbench"
-            return cli(*words[1:], status=(0, 3) if "--strict" in words else 0)
+            return cli(*words[1:], status=(0, 3) if {"--strict", "--fail-under"} & set(words) else 0)
         return ""
 
     def follow(page):
@@ -76,7 +76,7 @@ def follow(cli, project, net, digits, monkeypatch):
                 assert tomllib.loads(text)
             elif language == "sh":
                 printed += "".join(command(shlex.split(line, comments=True)) for line in text.splitlines())
-            elif "pyautoattack" in text:  # which is not among the packages that the tests install
+            elif '"autoattack"' in text:  # which takes minutes, and has a test of its own
                 compile(text, page, "exec")
             else:
                 exec(text, names)
@@ -130,6 +130,7 @@ OTHERS = {  # the runs that a page takes to be there, and something that followi
     "python.md": (["cifar10"], "runs/a/clean.csv"),
     "regression.md": ([], "runs/concrete/regression.csv"),
     "report.md": (["a", "b"], "paper/report.html"),
+    "reviewers.md": ([], "robust_accuracy"),
     "run-folder.md": (["mine"], "Verified"),
     "tables-and-text.md": ([], "runs/wine/report.html"),
     "uncertainty.md": (["cifar10"], "sketch.png"),

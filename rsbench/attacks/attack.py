@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from rsbench.attacks.context import AttackConfig, AttackContext
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.deployed import DeployedModel
-from rsbench.attacks.goals import MISCLASSIFICATION, Goal
+from rsbench.attacks.goals import MISCLASSIFICATION, Goal, Misclassification
 from rsbench.attacks.judge import Judge
 from rsbench.attacks.oracle import ModelOracle
 from rsbench.attacks.threats import Threat, ThreatGrid
@@ -74,14 +74,22 @@ def run_attack(
     generator: torch.Generator,
     surrogate: DeployedModel | None = None,
     on_passes: Callable[..., object] | None = None,
+    prepare: Callable[[Judge], object] = id,
 ) -> AttackResult:
-    """With no samples or no ε, the model is not called."""
+    """With no samples or no ε, the model is not called. ``prepare`` sees the judge before the attack does."""
     started, counter = time.perf_counter(), QueryCounter(len(x), x.device, on_passes)
     judge = Judge(model, attack.goal, x, labels, grid, counter)
     if len(x) and len(grid):
         with full_precision(x.device), torch.no_grad():
             oracle = ModelOracle(model.proposer, labels, model.batcher, counter, generator, attack.goal.margin)
+            if isinstance(attack.goal, Misclassification):
+                oracle = replace(oracle, rule=model.model.reject_rule)
             other = ModelOracle(surrogate.proposer, labels, model.batcher, counter, generator) if surrogate else None
+            prepare(judge)
             attack.run(AttackContext(judge, oracle, other, config))
+    return result_of(attack, judge, time.perf_counter() - started)
+
+
+def result_of(attack: Attack, judge: Judge, seconds: float) -> AttackResult:
     values = judge.values if attack.stands_alone else judge.values.cummax(1).values
-    return AttackResult(values, judge, time.perf_counter() - started)
+    return AttackResult(values, judge, seconds)

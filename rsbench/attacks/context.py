@@ -66,11 +66,11 @@ class AttackContext:
         start: Tensor | None = None,
         span: tuple[float, float] = WHOLE,
         see: Callback | None = None,
-        **score: Any,
+        **variant: Any,
     ) -> None:
         """Square Attack that offers every improvement."""
         observe = self._observer(rows, levels, see)
-        square_search(self.oracle, self.threat(rows, levels), rows, start, queries, span, observe, **score)
+        square_search(self.oracle, self.threat(rows, levels), rows, start, queries, span, observe, **variant)
         self.flush()
 
     def _observer(self, rows: Tensor, levels: Tensor, see: Callback | None) -> Observer:

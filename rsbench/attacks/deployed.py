@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from rsbench.attacks.fuse import fused
@@ -31,12 +32,15 @@ class DeployedModel:
 
     def log_probs(self, x: Tensor) -> Tensor:
         """[B, N] float64."""
-        return self._answers(x)[1]
+        return self.answers(x)[0]
 
-    def clean_log_probs(self, x: Tensor) -> Tensor:
+    def answers(self, x: Tensor, is_clean: bool = False) -> tuple[Tensor, Tensor]:
+        """(`log_probs`, [B] that is above 0 where the model abstains)."""
         raw, log_probs = self._answers(x)
-        self.check_clean(x, raw)
-        return log_probs
+        if is_clean:
+            self.check_clean(x, raw)
+        rule = self.model.reject_rule
+        return log_probs, rule.excess(self.model, raw, log_probs) if rule else log_probs.new_full((len(x),), -torch.inf)
 
     def check_clean(self, x: Tensor, raw: Tensor) -> None:
         self.model.check_clean(x[: len(x) if self.batcher.size > 3 else self.batcher.size], raw)

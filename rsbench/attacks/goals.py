@@ -30,7 +30,7 @@ class Goal(ABC):
 
 
 class Misclassification(Goal):
-    """Any wrong answer. A subclass asks for a particular one by overriding `lead`."""
+    """Any wrong answer that the model does not reject. A subclass asks for a particular one by overriding `lead`."""
 
     def lead(self, scores: Tensor, labels: Tensor) -> Tensor:
         """[B], from log-probabilities or class scores [B, N]. The goal is reached from 0 up."""
@@ -38,9 +38,9 @@ class Misclassification(Goal):
 
     def evaluate(self, model: DeployedModel, points: Tensor, labels: Tensor, columns: Sequence[int]) -> Tensor:
         """A success must be a wrong answer whatever `lead` says, since it enters the worst case. NaN is wrong."""
-        log_probs = model.log_probs(points)
+        log_probs, excess = model.answers(points)
         labels = labels.to(log_probs.device)
-        reached = (decide(log_probs) != labels) & ~(self.lead(log_probs, labels) < 0)
+        reached = (decide(log_probs) != labels) & ~(self.lead(log_probs, labels) < 0) & ~(excess > 0)
         return torch.where(log_probs.isnan().any(1), torch.nan, reached.double().log())[:, None]
 
     def margin(self, outputs: Outputs) -> Tensor:

@@ -56,7 +56,7 @@ class Record:
     index: np.ndarray
     labels: np.ndarray
     predictions: np.ndarray
-    """−1 for a tie or a NaN."""
+    """−1 for a tie, a NaN or a rejection."""
     nan_outputs: int
     ledger: Ledger
     attacks: dict[str, AttackRecord] = field(default_factory=dict)
@@ -64,6 +64,10 @@ class Record:
     paths: Sequence[str] | None = None
     weights: str = ""
     """The same for two seeds only if they attack one checkpoint."""
+    wrong_accepted: Ledger | None = None
+    """Of a model that may abstain. Its ``ledger`` also counts the samples that it rejects when clean."""
+    unfinished: Sequence[str] = ()
+    """The attacks that the time limit cut short."""
 
     @property
     def wrong(self) -> np.ndarray:

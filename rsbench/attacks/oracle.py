@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.repair.taps import Tap, with_features
 from rsbench.core.classifier import Classifier, attack_draws
 from rsbench.core.compute import Batcher
+from rsbench.core.rejection import Aimed, RejectRule
 
 EOT_DRAWS = 4
 
@@ -40,6 +41,8 @@ class ModelOracle:
     eot_draws: int = EOT_DRAWS
     jitter: float = 0.0
     """If above 0, a gradient is the mean of those at a few points nearby, up to this far in each pixel."""
+    rule: RejectRule | None = None
+    """With one, the scores that the losses and the attack see lead to answers that are wrong and accepted."""
 
     def repaired(self, repair: Repair) -> Self:
         return replace(self, model=repair.applied_to(self.model), jitter=repair.jitter)
@@ -70,16 +73,17 @@ class ModelOracle:
         plain, total = replace(self, jitter=0.0, eot_draws=1), torch.zeros_like(x)
         for _ in range(self.eot_draws):
             noise = torch.empty(x.shape).uniform_(-self.jitter, self.jitter, generator=self.generator).to(x)
-            total += plain.query((x + noise).clamp(0, 1), rows, loss).gradient
+            total += plain.query((x + noise).clamp(x.min().clamp_max(0), x.max().clamp_min(1)), rows, loss).gradient
         return total / self.eot_draws
 
     def _query(self, x: Tensor, rows: Tensor, loss: Loss | None, draws: Sequence[int]) -> Response:
         with torch.set_grad_enabled(loss is not None):
             x = x.detach().requires_grad_(loss is not None)
             raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
-            outputs = Outputs(self.model, raw, self.labels[rows], rows, features)
+            reader: Any = Aimed(self.model, self.rule, self.labels[rows]) if self.rule else self.model
+            outputs = Outputs(reader, raw, self.labels[rows], rows, features)
             values = (loss or self.margin)(outputs)
             gradient = input_gradient(values, x) if loss else x.new_empty(0)
         if loss and loss != self.margin:
             values = self.margin(outputs._replace(raw=raw.detach()))
-        return Response(values.detach().float().to(x.device), self.model.class_scores(raw.detach()), gradient)
+        return Response(values.detach().float().to(x.device), reader.class_scores(raw.detach()), gradient)

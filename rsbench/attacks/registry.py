@@ -13,7 +13,7 @@ from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.goals import MISCLASSIFICATION, Misclassification
 from rsbench.attacks.gradient import PUBLISHED_STEP, fgsm, margin, pgd, pgd_own
 from rsbench.attacks.ledger import RESERVED
-from rsbench.attacks.libraries import art, torchattacks
+from rsbench.attacks.libraries import art, autoattack, torchattacks
 from rsbench.attacks.libraries.bridge import parse_call
 from rsbench.attacks.libraries.own import own_attack
 from rsbench.attacks.threats import Linf, Threat
@@ -73,6 +73,8 @@ def find_attacks(specs: Sequence[str] | None, norm: type[Threat], functions: Fun
 
 
 def find_attack(name: str, norm: type[Threat]) -> Attack:
+    if name == autoattack.NAME:
+        return Attack(name, autoattack.adapt(norm), version=f"1+{metadata.version(autoattack.DISTRIBUTION)}")
     if is_from_library(name):
         call = parse_call(name)
         library = LIBRARIES[call.library]
@@ -81,7 +83,7 @@ def find_attack(name: str, norm: type[Threat]) -> Attack:
         return Attack(str(call), run, channels=channels, version=version)
     plain, _, goal = name.partition("@")
     if plain not in ATTACKS:
-        raise unknown("attack", name, ATTACKS, "torchattacks:NAME, art:NAME or FILE.py:function")
+        raise unknown("attack", name, ATTACKS, "autoattack, torchattacks:NAME, art:NAME or FILE.py:function")
     attack = ATTACKS[plain]
     if attack.only_norm and attack.only_norm is not norm:
         raise InputError(f"{name} is defined only in {attack.only_norm.symbol}. Choose another attack.")

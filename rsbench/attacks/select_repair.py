@@ -64,6 +64,8 @@ def select_repairs(oracle: ModelOracle, threat: Threat, keep_values: bool = Fals
     """``threat`` is that of the oracle's rows. The attack's generator and flags stay untouched."""
     if not oracle.model.is_external:
         return Selection()
+    if oracle.model.is_black_box:
+        return Selection((Repair(blind=True),))
     key = digest([threat.origin, threat.radius.flatten().tolist(), threat.symbol, keep_values])
     known = _LATEST.get(oracle.model)
     if not known or known[0] != key:

@@ -27,18 +27,22 @@ def square_search(
     span: tuple[float, float],
     observe: Observer,
     score: Callable[[Response, Tensor], Tensor] = lambda response, _: response.margin.nan_to_num(-torch.inf, torch.inf),
+    step: Callable[[Threat, Tensor, int, torch.Generator], Tensor] | None = None,
 ) -> None:
-    """Raise ``score(response, rows)``. The observer sees a margin of −inf for a trial that was no improvement."""
+    """Raise ``score(response, rows)``. The observer sees a margin of −inf for a trial that was no improvement.
+
+    ``step`` takes the place of the threat's `square_step`.
+    """
     if not len(rows):
         return
-    shape, images = threat.origin.shape[1:], _as_images(threat.origin)
-    threat = replace(threat, origin=images, radius=per_sample(threat.radius, images), domain=threat.domain.like(images))
-    best = threat.square_start(oracle.generator) if start is None else threat.project(_as_images(start))
+    shape, images = threat.origin.shape[1:], as_images(threat.origin)
+    threat = replace(threat, origin=images, radius=per_sample(threat.radius, images))
+    best = threat.square_start(oracle.generator) if start is None else threat.project(as_images(start))
     best_score = torch.full_like(rows, -torch.inf, dtype=best.dtype)
     draws = oracle.fresh_draws()  # the same throughout, or noise would swamp the comparisons
     for query in range(queries):
         side = _side(span[0] + (span[1] - span[0]) * query / queries, *best.shape[2:])
-        trial = threat.square_step(best, side, oracle.generator) if query else best
+        trial = (step or type(threat).square_step)(threat, best, side, oracle.generator) if query else best
         response = oracle.query(points := trial.view(-1, *shape), rows, draws=draws)
         value, margin = score(response, rows), response.margin
         better = value >= best_score  # taking equal scores lets it cross a plateau
@@ -50,7 +54,7 @@ def square_search(
                 return
 
 
-def _as_images(x: Tensor) -> Tensor:
+def as_images(x: Tensor) -> Tensor:
     """[B, C, H, W]. A row or a signal is an image of one line, and a clip's frames are further channels."""
     return x.flatten(1, -3) if x.ndim >= 4 else x.reshape(len(x), -1, 1, x.shape[-1])
 

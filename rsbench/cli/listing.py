@@ -9,11 +9,13 @@ from rsbench.models.registry import default_names, registry_with
 from rsbench.regression.competitors import REGRESSORS
 
 _TRAINED = {
-    "FILE.py:factory": "Your own trained PyTorch model; also package.module:factory",
+    "FILE.py:factory": "Your own trained module, function or estimator; also package.module:factory",
+    "FILE.keras": "A whole model in a file: also .h5, .pt2 of torch.export, or TorchScript",
     "timm:NAME": "A pretrained image classifier from timm",
     "hf:NAME": "A pretrained image classifier from Hugging Face",
 }
 _LIBRARIES = {
+    "autoattack": "AutoAttack itself, from the extra of that name",
     "torchattacks:NAME": "An attack of torchattacks",
     "art:NAME": "An evasion attack of ART",
     "FILE.py:function": "Your own function(model, x, y, eps) that returns x_adv",
@@ -21,7 +23,7 @@ _LIBRARIES = {
 _SOURCES = {
     "digits": "scikit-learn's 8×8 handwritten digits; offline, and the default",
     **{name: f"torchvision's {source.loader}, downloaded to --data-root" for name, source in DOWNLOADS.items()},
-    "FILE.npz": "Arrays of images and labels",
+    "FILE.npz": "Arrays of images and labels; with --bounds, of any inputs",
     "FOLDER": "A folder of image files for each class",
     "FILE.csv": "A table of numbers, with --target; or texts, with --target and --text",
 }

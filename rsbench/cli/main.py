@@ -1,4 +1,4 @@
-"""The ``rsbench`` command. Exit status: 0 done, 2 bad input, 3 a failed strict audit, 1 anything else."""
+"""The ``rsbench`` command. Exit status: 0 done, 2 bad input, 3 a failed gate or strict audit, 1 anything else."""
 
 import logging
 import sys
@@ -13,6 +13,30 @@ from rsbench.core.errors import InputError, JobsFailed
 from rsbench.stages import RUN, STAGES, stage_type
 
 _SHARED = ("Data", "Models", "ImageFiles")
+_OWN_FLAGS = (  # and the commands that have them, if not all
+    (click.Option(["--dry-run"], is_flag=True, help="Only list the work to do, with its time, memory and disk."), ()),
+    (
+        click.Option(
+            ["--strict"],
+            is_flag=True,
+            help="Exit with 3 unless every verdict is no-evidence. It is no gate of robustness: see --fail-under.",
+        ),
+        ("audit",),
+    ),
+    (
+        click.Option(
+            ["--fail-under"],
+            metavar="A",
+            type=click.FloatRange(0, 100),
+            help="Exit with 3 if a model's worst case at the largest ε is lower, as 0.4 or 40.",
+        ),
+        (RUN, "attack", "audit"),
+    ),
+    (
+        click.Option(["--json"], is_flag=True, help="Print the results as JSON."),
+        (RUN, "attack", "audit", "uncertainty", "regress", "active"),
+    ),
+)
 
 
 class _BadInput(click.ClickException):
@@ -40,7 +64,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except InputError as error:
-            raise _BadInput(str(error)) from error
+            raise _BadInput(error.with_flags or str(error)) from error
         except JobsFailed as error:
             raise click.ClickException(str(error)) from error
         except BrokenPipeError:
@@ -74,30 +98,35 @@ def _stage_command(name: str, summary: str) -> click.Command:
     def sections() -> Iterator[Any]:
         for stage in (key for key, found in STAGES.items() if key == name or (name == RUN and found.in_run)):
             yield from STAGES[stage].sections.split() or filter(None, [stage_type(stage).section, "ExternalModel"])
+        yield from {RUN: ["Stages"], "attack": ["OwnScore"], "audit": ["OwnScore"]}.get(name, ())
         if name == RUN or STAGES[name].shares_flags:
             yield from (*_SHARED, "Training", "Budgeting", "Execution")
 
-    def perform(dry_run: bool, strict: bool = False, **flags: Any) -> None:
+    def perform(
+        dry_run: bool, strict: bool = False, fail_under: float | None = None, json: bool = False, **flags: Any
+    ) -> None:
         from rsbench import api
+        from rsbench.cli.gate import exit_status
+        from rsbench.report.summary import as_json, run_printout
 
         if dry_run:
             return click.echo(api.estimate(name, **_given(flags)))
         request = api.open_request(name, **_given(flags))
+        if request.is_study and fail_under is not None:
+            raise InputError("--fail-under judges one run, not a grid of settings.")
         result, where = api.perform(name, request), f"Tables and figures are in {request.folder.path}"
-        if request.is_study:
+        if json:
+            click.echo(as_json(result))
+        elif request.is_study:
             click.echo(f"{result}\n\n{where}, and each run's own under cells/")
-        elif name == RUN:
-            click.echo("\n\n".join(str(part) for part in (result, result.audit, result.uncertainty, where) if part))
         else:
-            click.echo(stage_type(name).describe(result, request.folder))
-        if name != "audit" and any(" is left out. " in note for note in getattr(result, "notes", ())):
-            sys.exit(1)
-        if strict and not result.ok:
-            sys.exit(3)
+            click.echo(
+                run_printout(result, where) if name == RUN else stage_type(name).describe(result, request.folder)
+            )
+        if status := exit_status(result, strict, fail_under and (fail_under / 100 if fail_under > 1 else fail_under)):
+            sys.exit(status)
 
-    dry = click.Option(["--dry-run"], is_flag=True, help="Only list the work to do, with its time, memory and disk.")
-    strict = click.Option(["--strict"], is_flag=True, help="Exit with 3 unless every verdict is no-evidence.")
-    own = [dry, strict] if name == "audit" else [dry]
+    own = [flag for flag, commands in _OWN_FLAGS if not commands or name in commands]
     return CommandWithSettings(name, callback=perform, params=own, help=summary, sections=sections)
 
 
@@ -109,7 +138,7 @@ for _name, _stage in STAGES.items():
 @main.command(cls=CommandWithSettings, sections=lambda: ("Rejection", "Selection", *_SHARED, "ExternalModel"))
 @click.argument("files", nargs=-1, required=True)
 def predict(files: tuple[str, ...], **flags: Any) -> None:
-    """Classify image files or folders, and accept or reject each answer.
+    """Classify images, or the rows of a file, and accept or reject each answer.
 
     The first --score decides (default: entropy). Random-set models also give the sets with the most mass.
     With --select, the run's first model lists the images to label next, one a line.
@@ -127,6 +156,7 @@ def predict(files: tuple[str, ...], **flags: Any) -> None:
 )
 @click.option("--weights", metavar="FILE", help="Where its weights are now.")
 @click.option("--competitor", metavar="FILE.py", help="Where your competitor's file is now.")
+@click.option("--score", metavar="FILE.py:function", help="Where your uncertainty score is now.")
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto")
 @click.option("--batch-size", metavar="N", type=click.IntRange(1), default=256, help="Default: 256.")
 def verify(**flags: Any) -> None:
@@ -146,10 +176,28 @@ def verify(**flags: Any) -> None:
 @click.option(
     "--images/--no-images", default=True, help="Leave out the adversarial examples, if the data is not yours to share."
 )
-def report(folders: tuple[str, ...], out: str | None, images: bool) -> None:
-    """Write a report of runs in HTML, LaTeX and Markdown."""
-    page = rsbench.write_report(*folders, out=out, images=images)
+@click.option("--baseline", metavar="MODEL", help="Test only this model against each other one, not all pairs.")
+@click.option("--name", metavar="MODEL=NAME", multiple=True, help="What the report calls a model. Repeatable.")
+def report(
+    folders: tuple[str, ...], out: str | None, images: bool, baseline: str | None, name: tuple[str, ...]
+) -> None:
+    """Write a report of runs in HTML, LaTeX and Markdown. The runs may differ in their norm."""
+    names = dict(pair.partition("=")[::2] for pair in name)
+    page = rsbench.write_report(*folders, out=out, images=images, baseline=baseline, names=names)
     click.echo(f"The report is {page}. Its LaTeX, Markdown and figures are in {page.with_suffix('')}.")
+
+
+@main.command()
+@click.argument("folder", required=False)
+@click.option("--out", metavar="DIR", default="runs/digits", help="The run folder, as FOLDER. Default: runs/digits.")
+@click.option("--to", metavar="DIR", help="Where the files go. Default: adversarial/ in the run folder.")
+@click.option("--model", metavar="NAME", help="Only this model's.")
+def export(folder: str | None, out: str, to: str | None, model: str | None) -> None:
+    """Write each model's adversarial examples as an .npz file.
+
+    The run must have been made with --save-adversarial. A sample that was not broken is left as it is.
+    """
+    click.echo("\n".join(map(str, rsbench.export(folder or out, to, model))))
 
 
 @main.command("list")

@@ -15,7 +15,7 @@ REPEAT = "split"
 _LISTS = (
     *("model", "models", "competitor", "seeds", "attack", "ood", "score", "ignore", "add_set", "joint_weights"),
     *("eps", "audit_eps", "uncertainty_eps", "mean", "std", "input_size", "resize", "crop", "dense"),
-    *("regress_model", "strategy"),
+    *("regress_model", "strategy", "skip"),
 )
 Place = tuple[str, ...]
 
@@ -28,7 +28,7 @@ class Combination(NamedTuple):
 
 def is_axis(name: str, value: Any) -> bool:
     """A list is one, unless the setting takes a list anyway. Then a list of lists is."""
-    if name not in settings_type().model_fields or name == "splits":
+    if name not in settings_type().model_fields or name in ("splits", "bounds", "fixed"):
         return False
     for _ in range(1 + (name in _LISTS) + (name == "add_set")):
         if not (isinstance(value, list | tuple | range) and value):

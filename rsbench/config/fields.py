@@ -1,13 +1,15 @@
 """How a setting is declared, and the forms in which its value may be typed."""
 
 import csv
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from rsbench.core.choices import MAX_SIDE
 from rsbench.core.errors import InputError
@@ -66,6 +68,11 @@ def _minutes(value: Any) -> Any:
     return (24 * days + hours) * 60 + minutes + (seconds > 0)
 
 
+def _seconds(value: Any) -> Any:
+    found = re.fullmatch(r"(\d+\.?\d*) *(s|m|min|h)", str(value))
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2][0]] if found else value
+
+
 def with_underscores(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     settings = {key.replace("-", "_"): value for key, value in values.items()}
     if len(settings) < len(values):
@@ -73,6 +80,41 @@ def with_underscores(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     return settings
 
 
+def _bounds(value: Any) -> str:
+    """The JSON of (low, high), each a number or an array. From that, ``LOW,HIGH``, or ``LOW:HIGH`` for each feature."""
+    if isinstance(value, str):
+        value = json.loads(value) if value.startswith("[") else value.split(",")
+    if not isinstance(value, Iterable):
+        raise ValueError("it needs a lower and an upper bound")
+    parts = [part.tolist() if hasattr(part, "tolist") else part for part in value]
+    if all(isinstance(part, str) and ":" in part for part in parts):
+        parts = [*zip(*(part.split(":") for part in parts), strict=True)]
+    elif len(parts) != 2 and all(isinstance(part, list | tuple) for part in parts):
+        parts = [*zip(*parts, strict=True)]
+    limits = [
+        np.array(sign * np.inf if part is None else part, float) for part, sign in zip(parts, (-1, 1), strict=False)
+    ]
+    if len(parts) != 2 or any(np.isnan(limit).any() for limit in limits):
+        raise ValueError("write LOW,HIGH for all features, or LOW:HIGH,LOW:HIGH,... for each")
+    return json.dumps([limit.tolist() for limit in limits])
+
+
+def _features(value: Any) -> Any:
+    """Names or numbers; or a mask, as the numbers of its true places."""
+    if (array := np.asarray(value.tolist() if hasattr(value, "tolist") else value, object)).size == 0:
+        return ()
+    is_mask = all(isinstance(one, bool | np.bool_) for one in array.flat)
+    return [*map(str, np.flatnonzero(array) if is_mask else _items([*array.flat]))]
+
+
+def _norm(value: Any) -> Any:
+    name = str(value).lower().replace("∞", "inf").replace("_", "")
+    return f"l{name}" if name == "inf" or name.isdecimal() else name
+
+
+Bounds = Annotated[str, BeforeValidator(_bounds)]
+Features = Annotated[tuple[str, ...], BeforeValidator(_features)]
+Norm = Annotated[str, BeforeValidator(_norm)]
 Listed = BeforeValidator(_items)
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 Line = Annotated[Text, Field(pattern=r"^[^\x00-\x1f]+$")]
@@ -80,6 +122,7 @@ Grid = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, _items(val
 Names = Annotated[tuple[str, ...], Listed, AfterValidator(distinct), Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])]
 ClassLists = Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_class_lists)]
+Seconds = Annotated[PositiveFloat, BeforeValidator(_seconds)]
 Minutes = Annotated[PositiveInt, BeforeValidator(_minutes)]
 Size = Annotated[
     tuple[Annotated[int, Field(ge=1, le=MAX_SIDE)], ...],

@@ -8,10 +8,11 @@ from typing import Any
 
 from rsbench.attacks.libraries.own import FROM_PYTHON, name_of
 from rsbench.config.axes import combinations_of, is_axis
-from rsbench.config.settings import FOR_ONE_MODEL, Settings, checked_settings, read_settings_file
+from rsbench.config.settings import FOR_ONE_COMMAND, FOR_ONE_MODEL, Settings, checked_settings, read_settings_file
 from rsbench.core.errors import InputError
 from rsbench.data.load import NAMES, data_name
 from rsbench.data.unlabelled import STAND_IN
+from rsbench.models.external.factory import is_file
 from rsbench.storage.files import json_bytes, write_atomically
 from rsbench.storage.folder import FOLDER_FORMAT, STUDY, RunFolder
 from rsbench.storage.store import Store
@@ -19,14 +20,27 @@ from rsbench.storage.store import Store
 log = logging.getLogger(__name__)
 _SPLITS = {"split", "splits"}
 _BELONGS_TO = {
-    "model": (*FOR_ONE_MODEL, "expect_clean"),
+    "model": (*FOR_ONE_MODEL, "expect_clean", "claimed"),
     "data": (
         *("add_set", "ood", "validation", "classes", "samples", "resize", "crop", "interpolation", "expect_clean"),
-        *("target", "text", "ignore", "decimal", "max_tokens", "outliers", "budget", "pool"),
+        *(
+            "target",
+            "text",
+            "ignore",
+            "decimal",
+            "max_tokens",
+            "outliers",
+            "budget",
+            "pool",
+            "bounds",
+            "fixed",
+            "claimed",
+        ),
     ),
     "backbone": ("pretrained", "backbone_size"),
-    "norm": ("eps", "audit_eps", "uncertainty_eps"),
-    "eps": ("audit_eps", "uncertainty_eps"),
+    "norm": ("claimed", "eps", "audit_eps", "uncertainty_eps"),
+    "bounds": ("eps", "audit_eps", "uncertainty_eps", "claimed"),
+    "eps": ("audit_eps", "uncertainty_eps", "claimed"),
     "limit": ("audit_limit", "uncertainty_limit"),
 }
 _PATHS = ("data_root", "weights", "focal_sets", "classes", "samples", "cache", "competitor")
@@ -103,7 +117,8 @@ class Request:
         if self.recalled:
             shown = ", ".join(f"{name}={_shown(value)}" for name, value in self.recalled.items())
             log.info("Remembered by %s (--forget drops them): %s", path, shown)
-        memory = {"format": FOLDER_FORMAT, "settings": self.explicit, "from_file": sorted(self._from_file)}
+        lasting = {name: value for name, value in self.explicit.items() if name not in FOR_ONE_COMMAND}
+        memory = {"format": FOLDER_FORMAT, "settings": lasting, "from_file": sorted(self._from_file)}
         if (place := Path(os.path.relpath(store.root, path)).as_posix()) != "store":
             memory["store"] = place
         if self.parent:
@@ -135,17 +150,19 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         file, _, factory = spec.rpartition(":")
         if file == "hf" and (base / Path(factory).expanduser()).is_dir():
             return f"hf:{absolute(factory)}"
+        if is_file(spec):
+            return absolute(spec)
         return f"{absolute(file)}:{factory}" if file.endswith(".py") else spec
 
     def data(source: str) -> str:
         return absolute(source) if source not in (*NAMES, STAND_IN) and _is_path(source, base) else source
 
     def anchor(name: str, value: Any) -> Any:
-        if isinstance(value, list) and name in (*_PATHS, "model", "ood", "models", "attack"):
+        if isinstance(value, list) and name in (*_PATHS, "model", "ood", "models", "attack", "score"):
             return [anchor(name, part) for part in value]
         if name == "models":
             return {key: anchor(key, part) for key, part in value.items()}
-        if name in ("model", "surrogate", "factory", "loss", "backbone", "attack"):
+        if name in ("model", "surrogate", "factory", "loss", "backbone", "attack", "score"):
             return model(value)
         if name in ("data", "validation", "ood", "outliers"):
             return data(value)

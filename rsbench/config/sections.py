@@ -54,6 +54,13 @@ class Data(Section):
     text: Text | None = setting(None, "COLUMN", "For a .csv file of texts: their column.")
     ignore: Texts = setting((), "COLUMN...", "For a table: a column that is not a feature.")
     decimal: Literal[".", ","] | None = setting(None, ".|,", "For a table: its decimal mark, if that is unclear.")
+    bounds: fields.Bounds | None = setting(
+        None,
+        "LOW,HIGH",
+        "The range of valid inputs, or LOW:HIGH,LOW:HIGH,... for each feature; inf is no bound. Your model then gets "
+        "an .npz or .csv file's values as they are, and ε is in their units.",
+    )
+    fixed: fields.Features = setting((), "COLUMN...", "A feature that attacks may not move: its name, else its number.")
     max_tokens: int = setting(128, "N", "How many tokens of each text are read. Default: 128.", ge=4, le=2**15)
     test_share: float | None = setting(
         None, "SHARE", "The test share of data that has no test split. Default: 0.2.", gt=0, lt=1
@@ -94,6 +101,8 @@ class InputsAndOutputs(Section):
         lt=1,
     )
     loss: Text | None = setting(None, "FILE.py:function", "Your model's loss(outputs, labels), for pgd-own.")
+    reject_class: int | None = setting(None, "K", "The output by which your model abstains. That is not being fooled.")
+    reject_above: float | None = setting(None, "U", "Your model abstains where the first --score is above this.")
     expect_clean: _Percent | None = setting(None, "A", "Stop unless the clean accuracy is this, as 0.93 or 93.")
 
 
@@ -169,7 +178,7 @@ class Training(Section):
 
 
 class Threat(Section):
-    norm: str = setting("linf", "NAME", "How a perturbation is measured: linf (default) or l2.")
+    norm: fields.Norm = setting("linf", "NAME", "How a perturbation is measured: linf (default) or l2.")
     effort: Effort = setting("standard", "quick|standard|thorough", "How long the strongest attacks search.")
     draws: int = setting(16, "N", "A random model answers with the mean of N draws. Default: 16.", ge=1, le=1024)
     shard_size: int = setting(500, "N", "Results are saved after every N test samples. Default: 500.", gt=0)
@@ -198,13 +207,30 @@ class Sweep(Section):
     )
 
 
+class ClaimAndTime(Section):
+    claimed: _Percent | None = setting(None, "A", "Test a published robust accuracy at the largest ε, as 0.77 or 77.")
+    time_limit: fields.Seconds | None = setting(
+        None, "SECONDS|10m|2h", "Stop attacking then, and give the figure so far. A later command goes on from there."
+    )
+
+
+class Stages(Section):
+    skip: Annotated[tuple[Literal["uncertainty", "audit"], ...], Listed] = setting(
+        (), "uncertainty,audit...", "Stages to leave out."
+    )
+
+
 class Audit(Section):
     audit_eps: Grid | None = setting(None, "E", "The audit's ε or grid. Default: the run's, else 8/255 (L2: 0.5).")
     audit_limit: int | None = setting(None, "N", "The test samples of the audit. Default: the first 500.", gt=0)
 
 
 class Rejection(Section):
-    score: Names | None = setting(None, "NAMES...", "Uncertainty scores, such as entropy. Default: all that apply.")
+    score: Names | None = setting(
+        None,
+        "NAMES...",
+        "Uncertainty scores, such as entropy, or your function(outputs) as FILE.py:function. Default: all that apply.",
+    )
     accept: float = setting(0.95, "SHARE", "Thresholds accept this much validation data. Default: 0.95.", gt=0, le=1)
     validation: Text | None = setting(None, "NAME|PATH", "Labelled images to set thresholds on, unseen in training.")
 
@@ -223,6 +249,12 @@ class Uncertainty(Rejection):
         "Use N test and OoD samples. Default: the run's limit, else 1,000 if they are attacked, else all.",
         gt=0,
     )
+
+
+class OwnScore(Section):
+    """Only a flag, for the commands that measure no uncertainty."""
+
+    score: Any = setting(None, "NAME", "For --reject-above: entropy (default), msp, or your FILE.py:function(outputs).")
 
 
 class Selection(Section):
@@ -289,8 +321,8 @@ class Execution(Section):
 
 
 class AllSections(
-    Execution, ActiveLearning, Selection, Uncertainty, Audit, Sweep, Search, Threat, Training, Budgeting,
-    ExternalModel, Models, ImageFiles, Data,
+    Execution, ActiveLearning, Selection, Uncertainty, ClaimAndTime, Stages, Audit, Sweep, Search, Threat, Training,
+    Budgeting, ExternalModel, Models, ImageFiles, Data,
 ):  # fmt: skip
     """Fields are checked from the last base to the first, so the defaults of training can depend on the data."""
 

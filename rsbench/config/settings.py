@@ -24,6 +24,8 @@ _ONLY_FOR = {
     "image": ("pretrained", "backbone_size", "validation", "resize", "crop", "interpolation", "augment", "extractor"),
     "table": ("ignore", "decimal"),
 }
+FOR_ONE_COMMAND = ("time_limit", "skip")
+"""Which no run folder remembers."""
 ADDED_SECTIONS: list[type[Section]] = []
 """Those that stages declare in their own files."""
 
@@ -41,7 +43,7 @@ class Settings(AllSections):
         """That of ``text``, by default the run's own."""
         norm = find_norm(self.norm)
         eps = parse_grid(next(t for t in (text, self.eps, "0" if self.text else norm.default_grid) if t is not None))
-        for why in filter(None, (norm.objection(float(value)) for value in reversed(eps))):
+        for why in filter(None, (norm.objection(float(value)) for value in reversed(eps) if not self.bounds)):
             raise InputError(f"{why}.")
         return ThreatGrid(norm, eps)
 
@@ -110,9 +112,7 @@ def check_kind(settings: Settings) -> None:
         )
     if settings.backbone and settings.target:
         check_fits(settings.backbone, kind)
-    if kind != "image" and (
+    if kind == "text" and (
         settings.models or any(map(is_external, (*(settings.model or ()), settings.surrogate or "")))
     ):
-        raise InputError(
-            f"A trained model of your own must take images. On {kind} data, have rsbench train it with --competitor."
-        )
+        raise InputError("A trained model of your own cannot take texts. Have rsbench train it with --competitor.")

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Kind = Literal["image", "table", "text"]
+Kind = Literal["image", "table", "text", "array"]
 Effort = Literal["quick", "standard", "thorough"]
 Augmentation = Literal["none", "shift", "shift+flip"]
 OptimiserName = Literal["adam", "sgd", "muon"]

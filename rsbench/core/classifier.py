@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -91,6 +92,10 @@ class Classifier(nn.Module):
     """Whether it is a user's module, whose class scores are only its outputs, and which may need repair."""
     differentiable = True
     """Whether its outputs carry an input gradient at all."""
+    is_black_box = False
+    """Whether it runs outside PyTorch, so that there is nothing to repair."""
+    reject_rule: Any = None
+    """A `RejectRule`, if it may abstain."""
     gives_probabilities = False
     """Whether its raw outputs are probabilities already."""
     is_softmax = False

@@ -1,6 +1,7 @@
 """The box that valid inputs lie in."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,18 +19,49 @@ class Domain:
 
     low: Any = 0.0
     high: Any = 1.0
+    fixed: tuple[int, ...] = ()
+    """The features that keep each sample's own value, by their place in the flattened input."""
+    own_units: bool = False
+    """Whether the user gave the limits, so that 1 need not be the size of a feature's range."""
 
     @classmethod
     def of(cls, kind: Kind) -> Self:
         """A table's features are scaled to their training range, and may leave it."""
-        return cls() if kind == "image" else cls(-math.inf, math.inf)
+        return cls() if kind in ("image", "array") else cls(-math.inf, math.inf)
 
-    def like(self, x: Tensor) -> "Domain":
-        """With limits that broadcast against the batch ``x``."""
-        if not isinstance(self.low, Tensor):
-            return self
-        return Domain(self.low.to(x).view(x.shape[1:]), self.high.to(x).view(x.shape[1:]))
+    def limits(self, x: Tensor) -> tuple[Any, Any]:
+        """(low, high) for the points around the batch ``x``."""
+        low, high = (
+            limit.to(x).view(x.shape[1:]) if isinstance(limit, Tensor) else limit for limit in (self.low, self.high)
+        )
+        if not self.fixed:
+            return low, high
+        is_fixed = self.is_fixed(x)
+        return torch.where(is_fixed, x, low), torch.where(is_fixed, x, high)
 
-    def span(self, shape: tuple[int, ...]) -> Tensor:
-        """Each feature's whole range in float64, or if that is unbounded, its training range."""
-        return torch.as_tensor(self.high - self.low).cpu().double().nan_to_num(posinf=1.0).expand(shape)
+    def is_fixed(self, x: Tensor) -> Tensor:
+        """A mask of the shape of one sample."""
+        mask = torch.zeros(math.prod(x.shape[1:]), dtype=torch.bool)
+        mask[[*self.fixed]] = True
+        return mask.view(x.shape[1:]).to(x.device)
+
+    def span(self, shape: tuple[int, ...], unbounded: float = 1.0) -> Tensor:
+        """Each feature's whole range in float64."""
+        spans = torch.as_tensor(self.high - self.low).cpu().double().nan_to_num(posinf=unbounded)
+        return spans.view(shape) if spans.ndim else spans.expand(shape)
+
+    def recorded(self) -> dict[str, Any]:
+        """For manifests and keys; empty unless the user has shaped it. JSON has no infinity, so numbers are text."""
+        if not (self.fixed or self.own_units):
+            return {}
+        texts = [" ".join(map(repr, torch.as_tensor(one).flatten().tolist())) for one in (self.low, self.high)]
+        return {"low": texts[0], "high": texts[1], "fixed": [*self.fixed], "own_units": self.own_units}
+
+    @classmethod
+    def from_record(cls, data: Mapping[str, Any]) -> Self:
+        """``data`` is what a manifest says of the data."""
+        if not (record := data.get("domain")):
+            return cls.of(data.get("kind", "image"))
+        low, high = ([*map(float, record[name].split())] for name in ("low", "high"))
+        limits = (torch.tensor(values) if len(values) > 1 else values[0] for values in (low, high))
+        return cls(next(limits), next(limits), tuple(record["fixed"]), record["own_units"])

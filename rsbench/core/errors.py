@@ -1,13 +1,24 @@
 """The exceptions that users see, and helpers for their messages."""
 
 import difflib
+import functools
 import importlib
-from collections.abc import Iterable
-from typing import Any
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_FLAG = re.compile(
+    r"'rsbench [^']*'|(?<![^\s(])--([a-z][a-z-]*)(?: (\d(?:[\d./]*\d)?(?![\w:]|,\d)|logits|probs|belief|mass|cpu))?"
+)
 
 
 class InputError(ValueError):
     """Bad input. The message gives the cause and the remedy; the command line exits with status 2."""
+
+    with_flags = ""
+    """The message for the command line, if `in_keywords` has changed it."""
 
 
 class JobsFailed(RuntimeError):
@@ -34,3 +45,22 @@ def import_extra(module: str, extra: str) -> Any:
     except ImportError as error:
         remedy = f"In the rsbench folder run: pip install '.[{extra}]'"
         raise InputError(f"{module} is not installed, or is broken ({summary(error)}). {remedy}") from error
+
+
+def in_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """For the public functions: their errors name `batch_size`, not --batch-size. A quoted command stays as it is."""
+
+    def keyword(found: re.Match[str]) -> str:
+        name, number = (found[1] or "").replace("-", "_"), found[2]
+        return found[0] if not name else f"`{name}={number}`" if number else f"`{name}`"
+
+    @functools.wraps(function)
+    def translated(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except InputError as error:
+            error.with_flags = error.with_flags or str(error)
+            error.args = (_FLAG.sub(keyword, error.with_flags),)
+            raise
+
+    return translated

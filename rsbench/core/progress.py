@@ -36,14 +36,18 @@ def progress_bar(description: str, total: int, done: int = 0) -> Any:
 
 @contextmanager
 def portion(bar: Any, estimate: int) -> Iterator[Callable[..., None]]:
-    """Advances ``bar`` through one piece of work. Past its ``estimate`` the total grows, so the bar never stalls."""
-    left = estimate
+    """Advances ``bar`` through one piece of work. Whenever it outlasts its ``estimate``, that doubles.
+
+    So the bar never stalls, and never promises an end within seconds for minutes.
+    """
+    left = granted = max(1, estimate)
+    bar.total += left - estimate
 
     def advance(*amounts: int) -> None:
-        nonlocal left
-        amount = sum(amounts)
-        bar.total += max(0, amount - left)
-        left = max(0, left - amount)
+        nonlocal left, granted
+        left -= (amount := sum(amounts))
+        while left < 0:
+            bar.total, left, granted = bar.total + granted, left + granted, 2 * granted
         bar.update(amount)
 
     yield advance

@@ -7,6 +7,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,9 +27,10 @@ def load_module(where: str, flag: str) -> ModuleType:
     is_file = where.endswith(".py")
     if is_file and not Path(where).is_file():
         raise InputError(f"The {flag} file {where} does not exist. Check the path in --{flag}.")
-    folders = [Path(where).absolute().parent] * is_file + [Path.cwd()]
+    packages = _packages_around(Path(where).absolute()) if is_file else []
+    folders = [Path(where).absolute().parent] * is_file + [Path.cwd(), *(top.parent for top in packages[:1])]
     with importing_from(folders), users_code(f"Importing {where}"), seeded(0):
-        return _run_file(Path(where)) if is_file else importlib.import_module(where)
+        return _run_file(Path(where), packages) if is_file else importlib.import_module(where)
 
 
 def load_function(spec: str, flag: str, forms: str = "FILE.py:function") -> tuple[Callable[..., Any], ModuleType]:
@@ -49,8 +51,15 @@ def loaded_sources(home: ModuleType) -> list[str]:
     return sorted(Path(file).read_bytes().hex() for file in files if file and Path(file).is_file())
 
 
-def _run_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"rsbench_model_{path.stem}", path)
+def _packages_around(file: Path) -> list[Path]:
+    """The outermost first."""
+    return [*takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents)][::-1]
+
+
+def _run_file(path: Path, packages: list[Path]) -> ModuleType:
+    """Inside its packages, so that its relative imports work."""
+    name = ".".join([*(folder.name for folder in packages), f"rsbench_model_{path.stem}"])
+    spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=None)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

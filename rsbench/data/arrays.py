@@ -33,16 +33,39 @@ def channels_first(array: np.ndarray, name: str) -> np.ndarray:
                 f"{name} has shape {array.shape}, so its channels could come first or last. "
                 "Pass tensors to rsbench.evaluate, which takes channels first."
             )
-    volumes = "; 3-D volumes are not supported" if array.ndim > 3 else ""
     raise InputError(
-        f"{name} has shape {array.shape}, which is not a stack of 2-D images{volumes}. "
-        f"Save it as (n, H, W), (n, H, W, C) or (n, C, H, W), with at most {_MAX_CHANNELS} channels."
+        f"{name} has shape {array.shape}, which is not a stack of 2-D images. "
+        f"Save it as (n, H, W), (n, H, W, C) or (n, C, H, W), with at most {_MAX_CHANNELS} channels. "
+        "For a 3-D volume or other inputs, give --bounds."
     )
 
 
 def _channel_rank(size: int) -> int:
     """How readily an axis of this size is taken for the channels."""
     return {1: 3, 3: 2}.get(size, int(size <= _MAX_CHANNELS))
+
+
+def checked_values(array: np.ndarray, name: str) -> Tensor:
+    """Inputs of any shape and range, as float32."""
+    if array.dtype.kind not in "buif" or array.size == 0 or array.ndim < 2:
+        raise InputError(f"{name} must hold numbers of shape (n, ...), not {array.dtype} of shape {array.shape}.")
+    values = torch.tensor(np.ascontiguousarray(array), dtype=torch.float32)
+    if not values.isfinite().all():
+        raise InputError(f"{name} holds NaN or infinite values. Fill them in, or remove those samples.")
+    return values
+
+
+def checked_inputs(array: np.ndarray, name: str, has_bounds: bool) -> Tensor:
+    """Without bounds they must be images (n, C, H, W), or lie in [0, 1] as pixels do."""
+    if array.ndim == 4 and not has_bounds:
+        return checked_images(array, name)
+    values = checked_values(array, name)
+    if not has_bounds and (values.min() < -TOLERANCE or values.max() > 1 + TOLERANCE):
+        raise InputError(
+            f"{name} has shape {array.shape} and values from {values.min():.4g} to {values.max():.4g}. Give the range "
+            "of valid values as --bounds; ε is then in the same units. Images are (n, C, H, W), in [0, 1]."
+        )
+    return values if has_bounds else values.clamp_(0, 1)
 
 
 def checked_images(array: np.ndarray, name: str) -> Tensor:
@@ -62,10 +85,13 @@ def checked_images(array: np.ndarray, name: str) -> Tensor:
     if low < -TOLERANCE:
         raise InputError(
             f"{seen}, so it looks standardised, and ε would not be in pixel units. Save the pixels in "
-            "[0, 1], and give your model's normalisation with --mean and --std."
+            "[0, 1], and give your model's normalisation with --mean and --std. For other data, give --bounds."
         )
     if high > 1 + TOLERANCE:
-        raise InputError(f"{seen}, but floats must lie in [0, 1]. Divide by 255, or save them as uint8.")
+        raise InputError(
+            f"{seen}, but floats must lie in [0, 1]. Divide by 255, or save them as uint8. For other data than "
+            "images, give --bounds."
+        )
     return _compact(array)
 
 

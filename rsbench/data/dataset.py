@@ -19,6 +19,7 @@ from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
 from rsbench.data.pictures import Decoder, Framing, decoder_to
+from rsbench.data.scale import FeatureScale
 
 MAX_SPLIT_BYTES = 16 * 2**30
 HASHED_AT_ONCE = 1024  # images; another number would change every key
@@ -135,6 +136,9 @@ class View:
     split: int = 0
     test_share: float | None = None
     """These two divide a source that has no splits."""
+    bounds: str | None = None
+    """With these, the values are taken as they were saved."""
+    fixed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,10 +157,15 @@ class Dataset:
     encode: Callable[[Path], Tensor] | None = None
     """Of a table or texts: makes the rows of another CSV file like its own."""
     was_unsplit: bool = False
+    given_domain: Domain | None = None
+    features: tuple[str, ...] = ()
+    """The names of a table's columns, as the samples have them."""
+    scale: FeatureScale | None = None
+    """Of a table whose ε is a share of each feature's range."""
 
     @property
     def domain(self) -> Domain:
-        return Domain.of(self.kind)
+        return self.given_domain or Domain.of(self.kind)
 
     @property
     def file_decoder(self) -> Decoder:
@@ -165,7 +174,7 @@ class Dataset:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """(C, H, W)."""
+        """(C, H, W), unless the kind is ``array``."""
         return self.decoder.shape if self.decoder else tuple(self.test[:1].images().shape[1:])
 
     @cached_property
@@ -180,6 +189,12 @@ class Dataset:
 
     def for_training(self, limit: int | None = None) -> tuple[Split, Split]:
         """(the first ``limit`` training samples, the validation split, which nothing trains on)."""
+        if self.kind == "array":
+            raise InputError(
+                "The competitors train on images, tables and texts, where ε is on pixels in [0, 1] or a share of each "
+                f"feature's range. With --bounds, or inputs of shape {self.shape}, ε would mean something else. "
+                "Attack a trained model of your own by itself."
+            )
         if self.train is None:
             raise InputError(
                 f"{self.name} has only a test split, and competitors need training data. Add x_train and "

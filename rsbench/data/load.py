@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rsbench.core.errors import InputError, unknown
+from rsbench.data.bounds import with_domain
 from rsbench.data.csv_reader import csv_name, is_csv, read_csv_file
 from rsbench.data.dataset import Dataset, View
 from rsbench.data.folders import load_folder
@@ -41,9 +42,12 @@ def load_dataset(
             f"--resize, --crop and --interpolation act on image files, and {dataset.name} is an array. "
             "--input-size resizes inside a model."
         )
+    if view.bounds and dataset.kind != "array":
+        raise InputError(f"--bounds serves the numbers of an .npz or .csv file. {dataset.name} has a range of its own.")
     if view.classes:
         dataset = with_classes(dataset, Path(view.classes))
-    return with_samples(dataset, Path(view.samples)) if view.samples else dataset
+    dataset = with_samples(dataset, Path(view.samples)) if view.samples else dataset
+    return with_domain(dataset, view.bounds, view.fixed)
 
 
 def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Dataset:
@@ -61,7 +65,11 @@ def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Datase
             listed = ", ".join(read_csv_file(path).cells.columns[:30])
             raise InputError(f"Name the column of {path.name} that holds the classes with --target. It has {listed}.")
         file = read_csv_file(path, view.columns.decimal, 1 + len(view.columns.ignore))
-        return (load_text if view.columns.text else load_table)(file, view.columns, view)
+        return (
+            load_text(file, view.columns, view)
+            if view.columns.text
+            else load_table(file, view.columns, view, for_training)
+        )
     if path.suffix.lower() != ".npz":
         raise InputError(f"Cannot use {path} as data. Give an .npz or .csv file, or a folder of class folders.")
-    return load_npz(path)
+    return load_npz(path, bool(view.bounds))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rsbench.core.choices import MAX_SIDE
 from rsbench.core.errors import InputError, summary
-from rsbench.data.arrays import channels_first, checked_images, checked_labels
+from rsbench.data.arrays import channels_first, checked_inputs, checked_labels
 from rsbench.data.dataset import MAX_SPLIT_BYTES, Dataset, Split, make_split
 
 _KEYS = {
@@ -25,10 +25,10 @@ _ALWAYS_UNPACKED = 2**30
 _MAX_SHRINKAGE = 200  # deflate reaches 1,000 on blanks; MNIST as float64 shrinks about 20 times
 
 
-def load_npz(path: Path) -> Dataset:
+def load_npz(path: Path, has_bounds: bool = False) -> Dataset:
     members = _members(path)
     splits = {
-        role: _split(path, members, images, labels)
+        role: _split(path, members, images, labels, has_bounds)
         for role, spellings in _KEYS.items()
         for images, labels in spellings
         if images in members
@@ -40,13 +40,14 @@ def load_npz(path: Path) -> Dataset:
         )
     names = _class_names(path, members["class_names"], splits) if "class_names" in members else None
     dataset = Dataset(path.stem, splits["test"], splits.get("train"), splits.get("validation"), names)
+    dataset = replace(dataset, kind="array") if has_bounds or len(dataset.shape) != 3 else dataset
     if not names and min(int(split.labels.min()) for split in splits.values()) == 1:
         note = f"The labels of {path.name} start at 1, so class 0 has no images. If 1 is the first class, subtract 1."
         return replace(dataset, note=note)
     return dataset
 
 
-def unlabelled_npz(path: Path) -> Tensor | None:
+def unlabelled_npz(path: Path, has_bounds: bool = False) -> Tensor | None:
     """The test images, or the only array, of a file that has no labels for them."""
     members = _members(path)
     if any(images in members and labels in members for images, labels in _KEYS["test"]):
@@ -55,7 +56,12 @@ def unlabelled_npz(path: Path) -> Tensor | None:
     if len(keys) != 1:
         raise InputError(f"{path} has the keys {', '.join(members) or 'none'}. Save its images as x_test.")
     name = f"{keys[0]} in {path.name}"
-    return checked_images(channels_first(_array(path, members[keys[0]]), name), name)
+    return _inputs(_array(path, members[keys[0]], has_bounds), name, has_bounds)
+
+
+def _inputs(array: np.ndarray, name: str, has_bounds: bool) -> Tensor:
+    is_images = not has_bounds and array.ndim not in (2, 5)
+    return checked_inputs(channels_first(array, name) if is_images else array, name, has_bounds)
 
 
 def _members(path: Path) -> dict[str, zipfile.ZipInfo]:
@@ -78,7 +84,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise InputError(f"Cannot read {path} as an .npz file ({summary(error)}). {remedy}") from error
 
 
-def _array(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
+def _array(path: Path, member: zipfile.ZipInfo, any_shape: bool = False) -> np.ndarray:
     if member.file_size > MAX_SPLIT_BYTES:
         raise InputError(
             f"{member.filename} in {path} unpacks to {member.file_size / 2**30:.0f} GiB; the limit is "
@@ -92,13 +98,15 @@ def _array(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
     with _opened(path) as archive, archive.open(member.filename) as stream:
         is_first = np.lib.format.read_magic(stream) == (1, 0)
         shape = (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(stream)[0]
-        if len(shape) <= 2 or max(shape[1:]) <= MAX_SIDE:
+        if any_shape or len(shape) <= 2 or max(shape[1:]) <= MAX_SIDE:
             stream.seek(0)
             return np.lib.format.read_array(stream, allow_pickle=False)
     raise InputError(f"{member.filename} in {path} has shape {shape}; the limit is {MAX_SIDE} pixels a side.")
 
 
-def _split(path: Path, members: dict[str, zipfile.ZipInfo], images_key: str, labels_key: str) -> Split:
+def _split(
+    path: Path, members: dict[str, zipfile.ZipInfo], images_key: str, labels_key: str, has_bounds: bool
+) -> Split:
     if labels_key not in members:
         raise InputError(f"{path} has {images_key} but no {labels_key}. Save the labels under that key.")
     labels = checked_labels(_array(path, members[labels_key]), f"{labels_key} in {path.name}")
@@ -106,12 +114,12 @@ def _split(path: Path, members: dict[str, zipfile.ZipInfo], images_key: str, lab
     @cache
     def images() -> Tensor:
         name = f"{images_key} in {path.name}"
-        array = channels_first(_array(path, members[images_key]), name)
+        array = _array(path, members[images_key], has_bounds)
         if len(array) != len(labels):
             raise InputError(
                 f"{name} has {len(array)} images, but {labels_key} has {len(labels)} labels. Save one for each."
             )
-        return checked_images(array, name)
+        return _inputs(array, name, has_bounds)
 
     return make_split(labels, lambda rows: images()[rows].contiguous())
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from rsbench.core.errors import InputError
 from rsbench.data.csv_reader import csv_name, is_csv, read_csv_file
-from rsbench.data.tables import FeatureScale, feature_names, without_row_numbers
+from rsbench.data.scale import FeatureScale
+from rsbench.data.tables import feature_names, without_row_numbers
 
 DIABETES = "diabetes"
 MIN_ROWS = 20

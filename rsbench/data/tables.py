@@ -1,41 +1,24 @@
-"""A table of numbers as a `Dataset`. A row is [1, 1, features], each scaled so that its training range is [0, 1]."""
+"""A table of numbers as a `Dataset`. A row is [1, 1, features], each scaled so that its training range is [0, 1].
+
+With bounds, it is [features], as in the file.
+"""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError
+from rsbench.data.arrays import checked_values
 from rsbench.data.csv_reader import MAX_FEATURES, CsvFile, csv_name, read_csv_file
 from rsbench.data.dataset import Columns, Dataset, Split, View
 from rsbench.data.overlap import SAME_DATA, overlap
+from rsbench.data.scale import FeatureScale
 
 log = logging.getLogger(__name__)
 _SURELY_COUNTING = 20  # rows
-_FARTHEST = 1e6  # training ranges; float32 could not add an ε to more
-
-
-class FeatureScale:
-    """Maps each feature's training range to [0, 1]. A constant one has none, so neither models nor attacks get it."""
-
-    def __init__(self, names: list[str], training: np.ndarray, file: str) -> None:
-        self._varies = np.ptp(training, axis=0) > 0
-        if not self._varies.any():
-            raise InputError(f"Every feature of {file} is constant in the training rows.")
-        self.names, self.constant = (np.array(names)[kept].tolist() for kept in (self._varies, ~self._varies))
-        self._low, self._span = training.min(0)[self._varies], np.ptp(training, axis=0)[self._varies]
-
-    def __call__(self, rows: np.ndarray, file: str) -> Tensor:
-        """From all columns, or only those of ``names``, to [n, 1, 1, len(names)]."""
-        rows = ((rows if rows.shape[1] == len(self.names) else rows[:, self._varies]) - self._low) / self._span
-        if (far := ~(np.abs(rows) <= _FARTHEST).all(0)).any():
-            raise InputError(
-                f"{file}: {self.names[far.argmax()]!r} has a value a million training ranges away. Mend it."
-            )
-        return torch.from_numpy(rows).float().reshape(-1, 1, 1, len(self.names))
 
 
 def feature_names(file: CsvFile, target: str, ignore: tuple[str, ...]) -> list[str]:
@@ -51,30 +34,31 @@ def without_row_numbers(file: CsvFile, names: list[str], values: np.ndarray) -> 
     return [names[k] for k in kept], values[:, kept]
 
 
-def load_table(file: CsvFile, columns: Columns, view: View) -> Dataset:
+def load_table(file: CsvFile, columns: Columns, view: View, for_training: bool) -> Dataset:
+    """If nothing is trained and no split is asked for, every row is a test row, and the ranges are of them all."""
     target = file.name_of(columns.target, "--target")
     labels, class_names = file.labels(target)
     names = feature_names(file, target, columns.ignore)
     names, values = without_row_numbers(file, names, file.table(names))
 
-    everything = Split(np.arange(len(labels)), labels, lambda rows: scaled[rows]).shuffled()
+    everything = Split(np.arange(len(labels)), labels, lambda rows: inputs[rows]).shuffled()
     dataset = Dataset(csv_name(file.path), everything, declared_classes=class_names, kind="table")
-    dataset = dataset.with_test_held_out(view)
-    assert dataset.train is not None
-    scale = FeatureScale(names, values[dataset.train.index], file.path.name)
-    if scale.constant:
+    dataset = dataset.with_test_held_out(view) if for_training or view.split or view.test_share else dataset
+    scale = None if view.bounds else FeatureScale(names, values[(dataset.train or everything).index], file.path.name)
+    if scale and scale.constant:
         log.info("Constant in training, so left out: %s.", ", ".join(scale.constant))
+    features, convert = (scale.names, scale) if scale else (names, checked_values)
 
     def encode(file: Path) -> Tensor:
         other = read_csv_file(file, columns.decimal)
-        return scale(other.table([other.name_of(name, "the data") for name in scale.names]), file.name)
+        return convert(other.table([other.name_of(name, "the data") for name in features]), file.name)
 
-    scaled = scale(values, file.path.name)
-    if (shared := overlap(dataset.train, dataset.test)) >= SAME_DATA:
+    inputs = convert(values, file.path.name)
+    if dataset.train and (shared := overlap(dataset.train, dataset.test)) >= SAME_DATA:
         log.warning(
             "%.0f%% of the test rows have just the features of a training row. Remove any copies.", 100 * shared
         )
-    return replace(dataset, encode=encode)
+    return replace(dataset, encode=encode, features=tuple(features), scale=scale, kind="table" if scale else "array")
 
 
 def _is_row_number(file: CsvFile, name: str, values: np.ndarray) -> bool:

@@ -15,7 +15,7 @@ from rsbench.data.csv_reader import is_csv
 from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.data.folders import loose_images
 from rsbench.data.load import data_name, load_dataset
-from rsbench.data.npz import unlabelled_npz
+from rsbench.data.npz import load_npz, unlabelled_npz
 
 STAND_IN = "stand-in-letters"
 _LETTERS = sorted(set(string.ascii_uppercase) - set("BDGIJLOQSTZ"))  # those left out pass for digits
@@ -41,6 +41,8 @@ def load_ood(source: str, root: Path, like: Dataset, cache: Path | None = None, 
         raise InputError(f"{path.name} is not of the same kind as {like.name}. Give {wanted}.")
     if like.encode:
         return OODSet(data_name(source), without_labels(like.encode(path)))
+    if like.kind == "array":
+        return fitted(path.stem, arrays_like(path, like), shape, converts=False)
     if source == STAND_IN:
         note = f"{STAND_IN} are printed capitals, an offline stand-in for real OoD data. Name some with --ood."
         return OODSet(STAND_IN, _letters(shape), note)
@@ -53,10 +55,19 @@ def load_ood(source: str, root: Path, like: Dataset, cache: Path | None = None, 
     return fitted(data_name(source), (for_training and found.train) or found.test, shape)
 
 
-def fitted(name: str, split: Split, shape: tuple[int, ...]) -> OODSet:
+def arrays_like(path: Path, like: Dataset) -> Split:
+    if path.suffix.lower() != ".npz" or not path.is_file():
+        raise InputError(f"{path.name} is not of the same kind as {like.name}. Give an existing .npz file.")
+    found = unlabelled_npz(path, has_bounds := like.domain.own_units)
+    return load_npz(path, has_bounds).test if found is None else without_labels(found)
+
+
+def fitted(name: str, split: Split, shape: tuple[int, ...], converts: bool = True) -> OODSet:
     found = tuple(split[:1].images().shape[1:])
     if found == shape:
         return OODSet(name, split)
+    if not converts or len(found) != 3:
+        raise InputError(f"{name} has samples of shape {found}, and the data {shape}. Give the same.")
     if found[0] != shape[0] and found[0] != 1 and (found[0], shape[0]) != (3, 1):
         raise InputError(
             f"{name} has {found[0]} channels and the data {shape[0]}. Save it as grey, or with {shape[0]}."

@@ -1,7 +1,8 @@
 """From the evidence to one of four verdicts, and the sentences that give it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Literal
 
 import numpy as np
@@ -80,6 +81,12 @@ def _judged(evidence: Evidence, ablation: Callable[[], Ablation], is_rough: bool
 
 def failure(message: str) -> Verdict:
     return inconclusive("the model fails", f"{message.rstrip('.')}.", "Mend that, and audit it again.")
+
+
+def cut_short(record: Record, eps: Fraction) -> Verdict:
+    left = float((~record.ledger.broken([eps])).mean())
+    why = f"The audit is unfinished. So far, the true accuracy at the largest ε is at most {left:.1%}."
+    return replace(inconclusive("the time limit", why, "Repeat the command to go on."), corrected=left)
 
 
 def collapsed(clean: Record) -> Verdict:

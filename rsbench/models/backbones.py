@@ -24,10 +24,10 @@ class Standardise(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, mean: Sequence[float], std: Sequence[float], other_axes: int = 2) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, *[1] * other_axes))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, *[1] * other_axes))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
@@ -62,11 +62,11 @@ class Backbone(nn.Module):
             self.standardise.mean, self.standardise.std = torch.zeros(shape), torch.ones(shape)
         elif pretrained:
             config = timm_config(name.removeprefix("timm:"))
-            usual = (
+            mean, std = (
                 config[key] if channels == len(config[key]) else [fmean(config[key])] * channels
                 for key in ("mean", "std")
             )
-            self.standardise = Standardise(*usual)
+            self.standardise = Standardise(mean, std)
         try:
             with torch.no_grad():
                 self.net_width: int = self.eval()._of_images(torch.zeros(2, *shape)).shape[1]

@@ -10,7 +10,8 @@ import pandas as pd
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.budgeting.choice import Budget
 from rsbench.report.audit import Audit
-from rsbench.report.tables import COLLAPSED, Results, as_text, csv_bytes, with_spread
+from rsbench.report.results import Results
+from rsbench.report.tables import COLLAPSED, as_text, csv_bytes, eps_label, with_spread
 from rsbench.report.uncertainty_text import Uncertainty
 
 _KEYS = ["model", "seed", "metric", "eps"]
@@ -49,7 +50,7 @@ class Study:
         metric, attacked = self.table["metric"], self.table["eps"] > 0
         of_attacks = metric.str.contains("^accuracy:|_accuracy$")
         rows = pd.concat(self.table[metric.str.fullmatch(wanted) & (attacked == of_attacks)] for wanted in _HEADLINES)
-        at = rows["eps"].map(lambda eps: f" ε={eps:.4g}" if eps else "").astype(str)
+        at = rows["eps"].map(lambda eps: f" ε={eps_label(eps)}" if eps else "").astype(str)
         return rows.assign(title=rows["metric"].str.removeprefix("accuracy:") + at)
 
     def __repr__(self) -> str:

@@ -6,11 +6,13 @@ import pandas as pd
 from torch import Tensor
 
 from rsbench.core.classifier import Classifier
+from rsbench.models.external.wrapper import Wrapped
 from rsbench.models.random_sets import RandomSetReader
 from rsbench.uq.metrics import accepted
 from rsbench.uq.record import Thresholds
 
 _SETS = 3
+_OWN_RULE = "its own rule"
 _LIGHTEST = 0.005
 
 
@@ -38,9 +40,15 @@ def answers_table(
             **dict(zip(names, values.T, strict=True)),
         }
     )
+    if model.reject_rule:
+        excess = model.reject_rule.excess(model, raw, model.log_probs(raw)).cpu().numpy()
+        table = table.assign(accepted=pd.array(excess <= 0, "boolean"), decided_by=_OWN_RULE, threshold=float("nan"))
     if isinstance(reader := getattr(model, "readout", model), RandomSetReader) and not model.random:
         head = reader.head
-        masses, sets = head.masses(raw).cpu(), head.focal_sets.with_full_set().sets
+        masses, sets = (
+            head.masses(model.main(raw) if isinstance(model, Wrapped) else raw).cpu(),
+            head.focal_sets.with_full_set().sets,
+        )
         table["belief"] = masses.gather(1, classes[:, None])[:, 0].numpy()
         table["plausibility"] = head.plausibility(masses).gather(1, classes[:, None])[:, 0].numpy()
         table["sets"] = [_heaviest(row, sets, class_names) for row in masses]
@@ -65,7 +73,9 @@ def in_words(table: pd.DataFrame) -> str:
             lines += [""] * bool(lines) + [last := row["file"]]
         who = row["model"] + (f" (seed {row['seed']})" if table["seed"].nunique() > 1 else "")
         verdict = "no threshold to accept it by"
-        if not pd.isna(row["accepted"]):
+        if row["decided_by"] == _OWN_RULE:
+            verdict = f"{'accept' if row['accepted'] else 'REJECT'} (by {_OWN_RULE})"
+        elif not pd.isna(row["accepted"]):
             word, sign = ("accept", "≤") if row["accepted"] else ("REJECT", ">")
             verdict = f"{word} ({row['decided_by']} {row[row['decided_by']]:.3g} {sign} {row['threshold']:.3g})"
         lines.append(f"  {who}: {row['class']}, with probability {row['probability']:.3f}; {verdict}")

@@ -4,14 +4,17 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 import pandas as pd
 
+from rsbench.core.intervals import wilson
 from rsbench.masking.evidence import Evidence
 from rsbench.masking.verdict import Verdict
 from rsbench.report.notes import repair_note
-from rsbench.report.tables import NORM_NAMES, WIDTH, Results, bullets, csv_bytes, tabulate
+from rsbench.report.results import Results, tabulate, with_claim
+from rsbench.report.tables import NORM_NAMES, WIDTH, bullets, csv_bytes, eps_label
 
 _DIGITS = 10
 
@@ -50,6 +53,11 @@ class Audit:
         paragraphs = ["\n".join(self._paragraph(row)) for _, row in self.verdicts.iterrows()]
         return "\n\n".join(filter(None, [*paragraphs, "\n".join(bullets(self.notes))]))
 
+    def briefly(self) -> str:
+        """The verdicts other than ``no-evidence``, each with its two figures."""
+        rows = self.verdicts[self.verdicts["verdict"] != "no-evidence"]
+        return "\n".join(line for _, row in rows.iterrows() for line in islice(self._paragraph(row), 2))
+
     def _paragraph(self, row: pd.Series) -> Iterator[str]:
         name = row["model"] + (f" (seed {row['seed']})" if self.verdicts["seed"].nunique() > 1 else "")
         yield f"{name}: {row['verdict']}" + (f" ({row['cause']})" if row["cause"] else "")
@@ -65,7 +73,9 @@ class Audit:
 
 def result_sentence(row: Any) -> str:
     found = f"PGD reports {row.reported_accuracy:.1%}, and the true accuracy is at most {row.corrected_accuracy:.1%}"
-    return f"{found} ({NORM_NAMES[row.norm]} ε = {row.eps:.4g}, {row.n} samples)."
+    low, high = wilson(round(row.corrected_accuracy * row.n), row.n)
+    setting = f"{NORM_NAMES[row.norm]} ε = {eps_label(row.eps)}, {row.n} samples"
+    return f"{found} ({setting}; 95% interval {low:.1%} to {high:.1%})."
 
 
 def _line(title: str, text: str) -> str:
@@ -73,7 +83,13 @@ def _line(title: str, text: str) -> str:
 
 
 def tabulate_audit(
-    dataset: str, norm: str, grid: Sequence[Fraction], n: int, findings: Sequence[ModelAudit], notes: Sequence[str]
+    dataset: str,
+    norm: str,
+    grid: Sequence[Fraction],
+    n: int,
+    findings: Sequence[ModelAudit],
+    notes: Sequence[str],
+    claimed: float | None = None,
 ) -> Audit:
     verdicts, checks, records, costs = [], [], [], []
     for finding in sorted(findings, key=lambda finding: (finding.model, finding.seed)):
@@ -93,5 +109,9 @@ def tabulate_audit(
             | {"explanation": verdict.why, "repair": repair, "remedy": verdict.remedy}
         )
         checks += [who | {"check": name} | check._asdict() for name, check in verdict.checks.items()]
-    attacks = tabulate(dataset, norm, grid, records, (), costs) if records else None
-    return Audit(pd.DataFrame(verdicts), pd.DataFrame(checks).round(_DIGITS), attacks, tuple(notes))
+    attacks, table = (
+        with_claim(tabulate(dataset, norm, grid, records, (), costs), claimed) if records else None,
+        pd.DataFrame(verdicts),
+    )
+    table["ci_low"], table["ci_high"] = wilson((table["corrected_accuracy"] * n).round().to_numpy(), n)
+    return Audit(table, pd.DataFrame(checks).round(_DIGITS), attacks, (*notes, *(attacks.notes if attacks else ())))

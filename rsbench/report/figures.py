@@ -12,7 +12,8 @@ import pandas as pd
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.budgeting.choice import Budget
-from rsbench.report.tables import NORM_NAMES, attack_order
+from rsbench.report.layout import display_name
+from rsbench.report.tables import NORM_NAMES, attack_order, eps_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +26,8 @@ _STYLE = {
     "legend.frameon": False,
 }
 MARKERS = "osD^vP<X>*"
-_COLUMNS = 4
+WORST_CASE_FIGURE = "worst_case"
+_COLUMNS, _LABELLED_EPS = 4, 9
 _LISTED_SETS = 30
 _NAMED_CLASSES = 40
 
@@ -91,7 +93,26 @@ def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, by
         figure.legend([lines[attack] for attack in shown], shown, loc="outside lower center", ncols=2 + 2 * columns)
         figure.supylabel("accuracy (%)", fontsize=9)
         figure.suptitle(f"{first['dataset']}, {first['n']} test samples; bands are 95% Wilson intervals")
-        return png_and_pdf(figure, "accuracy")
+        files = png_and_pdf(figure, "accuracy")
+    with worst_case_figure(accuracy, clean) as figure:
+        return files | png_and_pdf(figure, WORST_CASE_FIGURE)
+
+
+@contextmanager
+def worst_case_figure(accuracy: pd.DataFrame, clean: pd.DataFrame) -> Iterator["Figure"]:
+    """For a paper: a line for each model, and no title."""
+    worst, notes = accuracy[accuracy["attack"] == WORST_CASE], clean.groupby("model")["note"].max()
+    means = worst.groupby(["model", "eps"])[["accuracy", "ci_low", "ci_high"]].mean() * 100
+    with canvas(5.2, 3.4) as figure:
+        axis, grid = figure.subplots(), sorted(worst["eps"].unique())
+        lines = [_curve(axis, means.loc[model], place, bold=False) for place, model in enumerate(notes.index)]
+        names = [display_name(model) + f" ({note})" * bool(note) for model, note in notes.items()]
+        figure.legend(lines, names, loc="outside right upper")
+        axis.set(ylim=(-3, 103), xlabel=f"{NORM_NAMES[worst['norm'].iloc[0]]} ε", ylabel="worst-case accuracy (%)")
+        if len(grid) <= _LABELLED_EPS and "/" in eps_label(grid[-1]):
+            axis.set_xticks(grid, [*map(eps_label, grid)], rotation=45)
+        axis.grid(alpha=0.25)
+        yield figure
 
 
 def _worst_case(axis: Any, points: pd.DataFrame, place: int) -> Any:

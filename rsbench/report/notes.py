@@ -11,6 +11,7 @@ from rsbench.attacks.ledger import Record
 from rsbench.attacks.repair.repaired import REMEDIES
 from rsbench.core.intervals import wilson
 from rsbench.report.statistics import is_collapsed
+from rsbench.report.tables import eps_label
 
 FAR_BELOW = 0.1
 STILL_FALLING = 0.005
@@ -34,6 +35,7 @@ def notes_on(
     for name in sorted(read_as):
         seeds = [record for record in records if record.model == name]
         sentences = (
+            *_cut_short(seeds),
             *_collapse(seeds),
             *lost_classes(seeds),
             *_imbalance(seeds, grid),
@@ -41,12 +43,13 @@ def notes_on(
             *_nans(seeds),
             *_refused(seeds),
             *unfinished(seeds),
+            *_abstention(seeds),
             *_reading(read_as[name], draws),
             *filter(None, [repair_note(seeds)]),
             *_other_settings(seeds, grid),
         )
         notes += [f"{name}: {sentence}" for sentence in sentences]
-        if "transfer" in asked and "transfer" not in seeds[0].attacks and grid[-1] > 0:
+        if "transfer" in asked and "transfer" not in seeds[0].attacks and grid[-1] > 0 and not seeds[0].unfinished:
             notes.append(f"{name}: transfer was skipped, since it needs a surrogate. Name one with --surrogate.")
     if grid[-1] > PUBLISHED_STEPS * PUBLISHED_STEP and any("pgd-published" in record.attacks for record in records):
         notes.append("pgd-published moves at most 10/255 ≈ 0.039, so above that it is flat for every model.")
@@ -63,6 +66,14 @@ def repair_note(seeds: Sequence[Record]) -> str:
             "No gradient was found for most samples, so only black-box attacks test them: the truth may be far lower."
         )
     return " ".join(sentences)
+
+
+def _cut_short(seeds: Sequence[Record]) -> Iterator[str]:
+    if names := dict.fromkeys(name for record in seeds for name in record.unfinished):
+        yield (
+            f"UNFINISHED. The time limit came before the end of {', '.join(names)}, so the worst case is only the "
+            "lowest so far. Repeat the command to go on."
+        )
 
 
 def _collapse(seeds: Sequence[Record]) -> Iterator[str]:
@@ -93,7 +104,7 @@ def _imbalance(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterator[st
     if len(present) > 1 and wilson(counts.max(), len(labels))[0] > max(_LOPSIDED, 1.1 / len(present)):
         unbroken = np.mean([~record.ledger.broken(grid) for record in seeds], axis=0)
         balanced = np.mean([unbroken[labels == label].mean(0) for label in present], axis=0)
-        figures = ", ".join(f"{value:.1%} at {float(eps):.4g}" for eps, value in zip(grid, balanced, strict=True))
+        figures = ", ".join(f"{value:.1%} at {eps_label(eps)}" for eps, value in zip(grid, balanced, strict=True))
         yield (
             f"{commonest:.0%} of the test samples are of one class. Its balanced worst-case accuracy is {figures}; "
             "classes.csv has each class."
@@ -112,7 +123,7 @@ def _overstatement(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterato
     if reported[at] - worst[at] >= FAR_BELOW:
         yield (
             f"the worst case lies far below {name}: {worst[at]:.1%} against {reported[at]:.1%} at "
-            f"ε = {float(grid[at]):.4g}, so {name} overstates its robustness. {cause if flat else ''}"
+            f"ε = {eps_label(grid[at])}, so {name} overstates its robustness. {cause if flat else ''}"
         ).strip()
     elif flat >= FAR_BELOW:
         yield cause[0].lower() + cause[1:] + " Its figures for them say nothing about robustness."
@@ -148,6 +159,14 @@ def unfinished(seeds: Sequence[Record]) -> Iterator[str]:
         yield (
             f"for {count} unbroken samples, adaptive never tried some classes that might be within reach, so the true "
             "accuracy may be lower. A higher --effort tries more."
+        )
+
+
+def _abstention(seeds: Sequence[Record]) -> Iterator[str]:
+    if seeds[0].wrong_accepted:
+        yield (
+            "it may abstain. A sample counts if it is right and accepted when clean, and no attack makes it wrong and "
+            "accepted. One that an attack merely gets rejected still counts."
         )
 
 

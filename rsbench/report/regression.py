@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from rsbench.report.figures import MARKERS, canvas, panels, png_and_pdf
-from rsbench.report.tables import NORM_NAMES, csv_bytes
+from rsbench.report.tables import NORM_NAMES, csv_bytes, eps_label
 
 _PRINTED = ("rmse", "nll", "coverage95", "width95")
 _UNDER_ATTACK = {
@@ -47,7 +47,7 @@ class Regression:
         clean = cells.xs(0.0, level="eps").unstack("metric")[[*_PRINTED]]
         parts = [f"{self.title}, in the target's units", clean.rename_axis(index=None, columns=None).to_string()]
         for metric, words in _UNDER_ATTACK.items() if self.regression["eps"].any() else ():
-            table = self.means.loc[metric, "mean"].unstack("eps").rename(columns="{:.4g}".format)
+            table = self.means.loc[metric, "mean"].unstack("eps").rename(columns=eps_label)
             parts += [f"By {NORM_NAMES[self.norm]} ε, a share of each feature's range: {words}"]
             parts += [table.rename_axis(index=None, columns=None).to_string(float_format="{:.4g}".format)]
         return "\n\n".join(parts)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from rsbench.report.statistics import is_collapsed
-from rsbench.report.tables import NORM_NAMES, bullets, csv_bytes
+from rsbench.report.tables import NORM_NAMES, bullets, csv_bytes, eps_label
 from rsbench.uq.record import ScoreRecord
 from rsbench.uq.scores import GENERIC, KNOWN
 
@@ -90,7 +90,10 @@ def printout(result: Uncertainty) -> str:
     title = f"Uncertainty on {result.n} test samples of {result.dataset}" + f" (mean of {seeds} seeds)" * (seeds > 1)
     clean = table[(table["eps"] == 0) & table["score"].isin(["", "probability"])]
     columns = ["accuracy", "ece", "nll", "brier", "coverage", "set_size"]
-    parts = [_shown(title, _means(clean, ["model"], "kind", "value").reindex(columns=columns), "{:.3f}")]
+    means = _means(clean, ["model"], "kind", "value").reindex(columns=columns)
+    for name in ("accuracy", "coverage"):
+        means[name] = (100 * means[name]).map("{:.1f}".format, na_action="ignore")
+    parts = [_shown(f"{title}; accuracy and coverage in %", means, "{:.3f}")]
     attacked = table["eps"].max() > 0
     for name, rows in result.ood.groupby("ood"):
         every = _means(rows[rows["eps"] == 0], ["score"], "model", "auroc")
@@ -138,6 +141,6 @@ def _shown(title: str, table: pd.DataFrame, number: str = "{:.1f}") -> str:
     table = table.dropna(axis=1, how="all")
     if table.empty:
         return ""
-    table = table.rename(columns=lambda name: name if isinstance(name, str) else f"{name:.4g}")
+    table = table.rename(columns=lambda name: name if isinstance(name, str) else eps_label(name))
     table = table.rename_axis(index=[None] * table.index.nlevels, columns=None)
     return f"{title}\n{table.to_string(float_format=number.format, na_rep='')}"

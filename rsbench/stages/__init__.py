@@ -28,7 +28,7 @@ STAGES = {
     "attack": Registered(
         "attack:AttackStage",
         "Measure accuracy under attack, over a grid of ε.",
-        "Sweep Threat Search ExternalModel",
+        "Sweep Threat Search ExternalModel ClaimAndTime",
         in_run=True,
     ),
     "uncertainty": Registered(
@@ -42,7 +42,7 @@ STAGES = {
         "audit:AuditStage",
         "Check for gradient masking, and correct PGD's figure.\n\n"
         "Masked gradients make attacks fail on a model that is not robust. Each model gets a verdict and its cause.",
-        "Audit Threat Search ExternalModel",
+        "Audit Threat Search ExternalModel ClaimAndTime",
         in_run=True,
     ),
     "regress": Registered(

@@ -1,8 +1,10 @@
 """``rsbench attack``."""
 
+import contextlib
 import logging
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache, partial
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.libraries.own import VERSION_PREFIX
 from rsbench.attacks.registry import ATTACKS, find_attacks
+from rsbench.core.deadline import TimeUp
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
 from rsbench.data.dataset import Dataset
@@ -17,9 +20,11 @@ from rsbench.execution.throughput import Workload
 from rsbench.execution.units import Unit
 from rsbench.report.figures import accuracy_curves
 from rsbench.report.notes import notes_on
-from rsbench.report.tables import Results, tabulate
+from rsbench.report.results import Results, tabulate, with_claim
+from rsbench.report.tables import eps_label
 from rsbench.stages.base import EvaluationStage
 from rsbench.stages.context import REFRESH, Context
+from rsbench.stages.examples import saved
 from rsbench.stages.preflight import check_accuracy, warning_notes
 from rsbench.stages.runner import FEW_WITNESSES, AttackRunner, shards_of
 
@@ -90,13 +95,32 @@ class AttackStage(EvaluationStage):
             return sum(runner.weight(shard, runner.missing(shard, self.attacks)) for shard in runner.shards)
 
         total = sum(self.guarded(one.name, partial(weight, one.name, one.seed)) or 0 for one in self.models())
-        with progress_bar("Attacking", total) as self._bar:
+        with progress_bar("Attacking", total) as self._bar, contextlib.suppress(TimeUp):
+            for slot in self.context.datasets() if self.settings.time_limit and total else ():
+                self.guarded(slot[0], partial(self._first_look, *slot))
             return super().run()
+        result = self.tabulate([])
+        if self.context.publishes:
+            self.publish(result)
+        return result
+
+    def _first_look(self, name: str, seed: int) -> None:
+        """One cheap attack on every model and sample, so that none is left at its clean accuracy at the limit."""
+        self._latest(name, seed).record([ATTACKS["margin"]])
 
     def measure(self, runner: AttackRunner) -> Any:
         """The attacks that were asked for, and any other that the folder has finished with these settings."""
-        shown = {attack.name: attack for attack in (*runner.finished(self._own()), *runner.applicable(self.attacks))}
-        return runner.read([*shown.values()])
+        shown, asked = {attack.name: attack for attack in runner.finished(self._own())}, runner.applicable(self.attacks)
+        cut = {
+            attack.name
+            for shard in runner.shards
+            if self.settings.time_limit
+            for attack in runner.missing(shard, asked)
+        }
+        shown |= {attack.name: attack for attack in asked if attack.name not in cut}
+        if self.context.command == REFRESH:
+            cut = set(self._earlier.get("unfinished", {}).get(runner.model.name, ())) - shown.keys()
+        return replace(runner.read([*shown.values()]), unfinished=sorted(cut))
 
     def _own(self) -> dict[str, str]:
         versions = {attack.name: attack.version for attack in self.attacks if attack.version.startswith(VERSION_PREFIX)}
@@ -107,7 +131,11 @@ class AttackStage(EvaluationStage):
         records = [self.measure(self._latest(model.name, model.seed)) for model in models]
         read_as = {model.name: {"random": model.random, **model.about.get("read_as", {})} for model in models}
         notes = warning_notes(self.context) + notes_on(records, eps, self.asked, read_as, self.settings.draws)
-        return tabulate(self.dataset.name, self.settings.norm, eps, records, notes)
+        self._cut = {record.model: record.unfinished for record in records if record.unfinished}
+        found = with_claim(tabulate(self.dataset.name, self.settings.norm, eps, records, notes), self.settings.claimed)
+        return replace(
+            found, examples=partial(saved, self.context.folder.path) if self.settings.save_adversarial else None
+        )
 
     def figures(self, result: Results) -> dict[str, bytes]:
         return accuracy_curves(result.accuracy, result.clean)
@@ -115,6 +143,7 @@ class AttackStage(EvaluationStage):
     def record(self, result: Results) -> dict[str, Any]:
         models = [self.runner(*slot).listed() for slot in self.context.datasets()]
         found = {"models": models, "test": models[0]["test"], "notes": result.notes, "own_attacks": self._own()}
+        found |= {"unfinished": self._cut} if self._cut else {}
         return super().record(result) | found | {"transfers": self.context.needs_surrogate}
 
     def refresh(self) -> Any:
@@ -144,7 +173,7 @@ class AttackStage(EvaluationStage):
             "model": names and ", ".join(sorted(names)),
             "seeds": seeds and f"seeds {', '.join(map(str, sorted(seeds)))}",
             "norm": then["norm"] != now["norm"] and f"the norm {then['norm']}",
-            "eps": eps and f"ε = {', '.join(f'{float(value):.4g}' for value in sorted(eps))}",
+            "eps": eps and f"ε = {', '.join(map(eps_label, sorted(eps)))}",
         }
         if gone := {flag: words for flag, words in gone.items() if words}:
             back = {"eps": earlier["eps"], "norm": [then["norm"]], "seeds": then["seeds"]}

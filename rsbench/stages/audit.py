@@ -17,6 +17,7 @@ from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.ledger import WORST_CASE, AttackRecord
 from rsbench.attacks.oracle import EOT_DRAWS
 from rsbench.attacks.registry import ATTACKS
+from rsbench.core.deadline import TimeUp
 from rsbench.core.errors import InputError, summary
 from rsbench.core.seeds import make_generator
 from rsbench.execution.throughput import Workload
@@ -26,7 +27,7 @@ from rsbench.masking.checks import SIMPLER
 from rsbench.masking.control import CONTROL
 from rsbench.masking.evidence import CONVENTIONAL, Attacked, Evidence, most_wrong
 from rsbench.masking.examination import PATHS, Examiner
-from rsbench.masking.verdict import collapsed, failure, inconclusive, verdict_on
+from rsbench.masking.verdict import collapsed, cut_short, failure, inconclusive, verdict_on
 from rsbench.models.external.examine import Unfit
 from rsbench.report.audit import Audit, ModelAudit, tabulate_audit
 from rsbench.report.audit_figure import audit_figure
@@ -87,6 +88,8 @@ class AuditStage(EvaluationStage):
         log.info("Auditing %s (seed %d).", model.name, model.seed)
         try:
             return _audit(runner)
+        except TimeUp:
+            return ModelAudit(model.name, model.seed, cut_short(runner.read([]), self.grid.eps[-1]))
         except Exception as error:
             if model.is_competitor or isinstance(error, OSError | InputError):
                 raise
@@ -107,7 +110,9 @@ class AuditStage(EvaluationStage):
         notes = warning_notes(self.context)[len(failed) :] + [
             f"{one.model}: {note}" for one in records for note in unfinished([one])
         ]
-        return tabulate_audit(self.dataset.name, self.settings.norm, self.grid.eps, n, self._audits, notes)
+        return tabulate_audit(
+            self.dataset.name, self.settings.norm, self.grid.eps, n, self._audits, notes, self.settings.claimed
+        )
 
     def refresh(self) -> Any:
         """Its verdicts rest on the ledger, so it runs again if that has changed. Its attacks are all stored."""
@@ -158,6 +163,8 @@ def _audit(runner: AttackRunner) -> ModelAudit:
     check_accuracy(runner, clean.wrong)
     if is_collapsed(clean.predictions, clean.labels):
         return ModelAudit(model.name, model.seed, collapsed(clean))
+    if runner.settings.time_limit:
+        runner.record([CONTROL])  # the cheapest attack that masking does not stop
     attacked, runs = _attacked(runner)
     eps = runner.grid.eps[attacked.level]
 

@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 import torch
 
 from rsbench.attacks.attack import Attack
-from rsbench.attacks.registry import is_from_library
 from rsbench.attacks.threats import ThreatGrid
 from rsbench.config.fields import Section
-from rsbench.config.settings import ADDED_SECTIONS
+from rsbench.config.settings import ADDED_SECTIONS, FOR_ONE_COMMAND
 from rsbench.core.errors import InputError
 from rsbench.data.dataset import Dataset
 from rsbench.execution.estimate import CostEstimate
@@ -20,7 +19,7 @@ from rsbench.execution.units import Unit
 from rsbench.models.competitor import Role
 from rsbench.stages.context import Context
 from rsbench.stages.handles import ModelHandle
-from rsbench.stages.preflight import add_warnings
+from rsbench.stages.preflight import add_warnings, check_resolution
 from rsbench.stages.prerequisites import training_unit
 from rsbench.stages.runner import AttackRunner, shards_of
 from rsbench.storage.folder import RunFolder
@@ -97,6 +96,8 @@ class Stage(ABC):
         context, dataset = self.context, self.dataset
         data = {"name": dataset.name, "shape": dataset.shape, "classes": dataset.n_classes}
         data |= {"kind": dataset.kind} if dataset.kind != "image" else {}
+        data |= {"domain": domain} if (domain := dataset.domain.recorded()) else {}
+        data |= {"scale": dataset.scale.record, "features": dataset.scale.columns} if dataset.scale else {}
         data |= {"images": dataset.decoder.framing.words} if dataset.decoder else {}
         if context.to_train or context.needs_budget:
             data |= {"train": context.checkpoints.train.fingerprint, "train_samples": len(context.checkpoints.train)}
@@ -107,7 +108,7 @@ class Stage(ABC):
         name = torch.cuda.get_device_name(context.device) if context.device.type == "cuda" else None
         device: dict[str, Any] = {"type": context.device.type, "name": name, "threads": torch.get_num_threads()}
         device |= {"batch_size": context.batcher.size, "batch_shrunk_from": context.batcher.shrunk_from}
-        settings = self.settings.model_dump(mode="json", exclude={"data_root", "cache"})
+        settings = self.settings.model_dump(mode="json", exclude={"data_root", "cache", *FOR_ONE_COMMAND})
         return {"settings": settings, "data": self.about_data(), "device": device}
 
 
@@ -137,9 +138,10 @@ class EvaluationStage(Stage):
                 "rsbench does not attack or audit text: tokens have no ε-ball, and a changed embedding is no text "
                 "that anyone could send. Use train and uncertainty, without --eps."
             )
+        settings = self.settings
+        if settings.bounds and grid.eps[-1] and not (settings.eps or getattr(settings, f"{self.name}_eps", None)):
+            raise InputError("With --bounds, ε is in the data's own units, and has no default. Give --eps.")
         for attack in attacks:
-            if self.settings.kind == "table" and is_from_library(attack.name):
-                raise InputError(f"{attack.name} is run on images only. On a table, use rsbench's own attacks.")
             self.context.needs_surrogate |= attack.needs_surrogate and grid.eps[-1] > 0
 
     def check(self) -> None:
@@ -150,6 +152,7 @@ class EvaluationStage(Stage):
             for shard in shards_of(context, dataset, self.limit, self.settings.shard_size):
                 _ = shard.split.fingerprint  # which decodes, and so checks, every image
             self.check_data(dataset)
+            check_resolution(dataset, self.grid)
         _ = context.external_surrogate
         add_warnings(context, self.limit)
         for model in filter(None, (*context.externals, context.external_surrogate)):

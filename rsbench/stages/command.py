@@ -13,6 +13,7 @@ from rsbench.config import sections
 from rsbench.config.axes import combinations_of
 from rsbench.config.request import Request
 from rsbench.config.settings import checked_settings, settings_type
+from rsbench.core.deadline import TimeUp
 from rsbench.core.errors import InputError, unknown
 from rsbench.execution.estimate import DryRun, dry_run
 from rsbench.execution.executors import Local, Slurm, workers_of
@@ -55,6 +56,7 @@ def plan(context: Context) -> list[Stage]:
     """The stages of the command, after the choice of focal sets if they need that. It also lists their units."""
     command = context.command
     names = [name for name, stage in STAGES.items() if name == command or (command == RUN and stage.in_run)]
+    names = [name for name in names if command != RUN or name not in context.settings.skip]
     stages = [stage for name in names if (stage := stage_type(name)(name, context)).applies or command != RUN]
     if context.chooses_sets and not context.needs_budget:
         stages.insert(0, stage_type("budget")("budget", context))
@@ -71,14 +73,21 @@ def run_here(context: Context, remember: bool = True) -> Any:
     if remember:
         context.request.remember()
     context.record_identities()
-    results = {stage.name: stage.run() for stage in stages}
-    if context.command == RUN:  # the later stages have added to the ledger
-        attack = next(stage for stage in stages if stage.name == "attack")
-        return replace(attack.refresh(), audit=results.get("audit"), uncertainty=results["uncertainty"])
+    results = {}
+    for stage in stages:
+        try:
+            results[stage.name] = stage.run()
+        except TimeUp as error:
+            if context.command != RUN:
+                raise InputError(f"{stage.name} did not end within --time-limit. Run again to go on.") from error
+            log.warning("The time limit has come, so the %s stage is unfinished, and has no tables.", stage.name)
     may_have_attacked = isinstance(stages[-1], EvaluationStage) and context.command != "train"
     for name in [*context.folder.stages] if context.publishes and may_have_attacked else ():
-        if name != context.command and name in STAGES and stage_type(name).refresh is not Stage.refresh:
+        if name not in results and name in STAGES and stage_type(name).refresh is not Stage.refresh:
             _refresh(name, context)
+    if context.command == RUN:  # the later stages have added to the ledger
+        attack = next(stage for stage in stages if stage.name == "attack")
+        return replace(attack.refresh(), audit=results.get("audit"), uncertainty=results.get("uncertainty"))
     return results[context.command]
 
 
@@ -120,7 +129,9 @@ def _job(command: str, settings: Mapping[str, Any], out: Path, store: Path, keys
 
 def execute(command: str, request: Request, cache: Path | None = None) -> Any:
     settings, folder = request.settings, request.folder
-    is_local = settings.executor == "local" and workers_of(settings) == 1
+    if settings.time_limit and (settings.executor != "local" or (settings.workers or 1) > 1):
+        raise InputError("--time-limit serves one process. Leave out --workers; a Slurm job has --time.")
+    is_local = settings.executor == "local" and (workers_of(settings) == 1 or bool(settings.time_limit))
     context = Context(command, request, None if is_local else "cpu")
     context.cache = cache or context.cache
     if is_local:

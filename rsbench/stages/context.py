@@ -14,6 +14,7 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.config.request import Request
 from rsbench.config.settings import check_kind
 from rsbench.core.compute import Batcher, default_batch_size, resolve_device
+from rsbench.core.deadline import Deadline
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.focal_sets import FocalSets
 from rsbench.data.dataset import Dataset, Split, View
@@ -51,6 +52,8 @@ class Context:
     publishes, has_warned = True, False
     in_memory = False
     """Whether the data and the models were passed from Python."""
+    keeps_examples = False
+    """Whether each sample's best adversarial example is stored, even without ``save_adversarial``."""
     ood: Sequence[OODSet] = ()
     """Passed from Python."""
 
@@ -60,6 +63,7 @@ class Context:
             raise InputError(f"This takes one value of each setting, but got a list for {lists}.")
         self.command, self.request, self.folder, self.store = command, request, request.folder, request.folder.store
         self.settings = settings = request.settings
+        self.deadline = Deadline(settings.time_limit)
         self.device = resolve_device(device or settings.device)
         self.batcher = Batcher(settings.batch_size or default_batch_size(self.device))
         settings.grid()

@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,6 +24,7 @@ from rsbench.models.external.weights import load_weights
 from rsbench.models.registry import Registry
 from rsbench.stages.handles import ModelHandle, from_module
 from rsbench.storage.focal_file import output_sets
+from rsbench.uq.scores import KNOWN
 
 log = logging.getLogger(__name__)
 
@@ -75,16 +77,43 @@ def view_of(settings: Settings, own: ImageFiles, usual: Framing | None) -> View:
             settings.target, settings.text, settings.ignore, settings.decimal, encoder, settings.max_tokens
         )
     classes = own.classes or settings.classes
-    return View(usual, interpolation, classes, settings.samples, None, columns, settings.split, settings.test_share)
+    parts = settings.split, settings.test_share, settings.bounds, settings.fixed
+    return View(usual, interpolation, classes, settings.samples, None, columns, *parts)
 
 
-def spec_of(own: InputsAndOutputs, dataset: Dataset, made: Built | None = None) -> ModelSpec:
+def score_name(asked: str) -> str:
+    """A user's function may not pass for one of our scores."""
+    function = asked.rpartition(":")[2]
+    return asked if ":" not in asked else f"own_{function}" if function in KNOWN else function
+
+
+def score_names(settings: Settings) -> list[str]:
+    return [*map(score_name, settings.score or ())]
+
+
+def spec_of(
+    own: InputsAndOutputs, dataset: Dataset, made: Built | None = None, scores: Sequence[str] = (), score: Any = None
+) -> ModelSpec:
+    """``scores`` are those of ``--score``, and ``score`` the function among them if it was passed from Python."""
+    functions = [asked for asked in scores if ":" in asked]
+    if len(functions) > 1:
+        raise InputError(f"--score takes one function of your own, not {len(functions)}.")
+
     sets = output_sets(Path(own.focal_sets), dataset.class_names) if own.focal_sets else None
     mean, std = (made.mean, made.std) if made else (None, None)
     size = made.framing.size if made and made.framing else None
     size = own.input_size or (size if size != dataset.shape[1:] else None)
     loss = load_function(own.loss, "loss")[0] if own.loss else None
-    return ModelSpec(own.mean or mean, own.std or std, own.output_key, own.output, sets, own.threshold, size, loss)
+    return ModelSpec(
+        *(own.mean or mean, own.std or std, own.output_key, own.output, sets, own.threshold, size, loss),
+        is_array=dataset.kind != "image" or None,
+        scale=dataset.scale.record if dataset.scale else None,
+        reject_class=own.reject_class,
+        reject_above=own.reject_above,
+        reject_by=score_name(scores[0]) if scores and own.reject_above is not None else None,
+        score=(score or load_function(functions[0], "score")[0]) if functions else None,
+        score_name=score_name(functions[0]) if functions else None,
+    )
 
 
 def built(config: ExternalModelConfig, weights: str | None, device: torch.device) -> tuple[Built, str | None]:
@@ -108,7 +137,9 @@ def load(
             log.info("The weights of %s are those under %r in %s.", name, place, weights)
         dataset = data_for(view_of(settings, config, made.framing))
         _check_order(name, made, dataset)
-        handle = from_module(name, made.module, spec_of(config, dataset, made), made.source, dataset, device)
+        handle = from_module(
+            name, made.module, spec_of(config, dataset, made, settings.score or ()), made.source, dataset, device
+        )
         about = {"factory": config.factory, "arguments": config.arguments, "weights_file": weights}
         about |= {"weights_key": config.weights_key, "weights_under": place, **handle.about}
         settled = made.framing is not None and made.mean is not None and not (weights or config.mean or config.std)

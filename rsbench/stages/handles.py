@@ -13,6 +13,7 @@ from rsbench.core.classifier import Classifier
 from rsbench.core.errors import InputError
 from rsbench.data.dataset import Dataset, as_pixels
 from rsbench.models.competitor import Role
+from rsbench.models.external.adapters import FromEstimator
 from rsbench.models.external.examine import Examined, examine
 from rsbench.models.external.spec import ModelSpec
 from rsbench.stages.checkpoints import CheckpointCache
@@ -49,6 +50,10 @@ class ModelHandle:
         return "checkpoint" in self.about
 
     @property
+    def abstains(self) -> bool:
+        return bool(self.examined and self.examined[1].model.reject_rule)
+
+    @property
     def listed(self) -> dict[str, Any]:
         return {"name": self.name, "seed": self.seed, "key": self.key, **self.about}
 
@@ -72,8 +77,14 @@ def trained(cache: CheckpointCache, role: Role, seed: int, is_dry: bool) -> Mode
 def from_module(
     name: str, module: nn.Module, spec: ModelSpec, source: str, dataset: Dataset, device: torch.device
 ) -> ModelHandle:
+    if isinstance(module, FromEstimator):
+        module.check_data(dataset.scale.columns if dataset.scale else dataset.features, dataset.declared_classes or ())
     seen = examine(module, spec, probe_images(dataset, device), dataset.n_classes)
-    _check_classes(name, seen.model.n_classes, dataset)
+    rejects = seen.model.reject_rule and seen.model.reject_rule.reject_class
+    if rejects is not None and (dataset.test.labels == rejects).any():
+        raise InputError(f"--reject-class {rejects} is a class of {dataset.name}. Label k must mean output k.")
+    is_last = rejects == seen.model.n_classes - 1 == dataset.n_classes
+    _check_classes(name, seen.model.n_classes - is_last, dataset)
     images = dataset.decoder and dataset.decoder.framing.words
     log.info("Reading %s as: %s%s.", name, f"images {images}; " if images else "", _in_words(seen.found))
     key = keys.external_model(source, seen)
@@ -113,10 +124,14 @@ def _in_words(found: dict[str, Any]) -> str:
     parts = [
         *([f"resized inside the model to {'×'.join(map(str, found['input_size']))}"] if "input_size" in found else []),
         *(["grey repeated as RGB"] if "grey_to_rgb" in found else []),
-        f"pixels in [0, 1] {scaled if found['mean'] or found['std'] else 'as they are'}",
+        f"{'values' if 'is_array' in found else 'pixels in [0, 1]'} "
+        + (scaled if found["mean"] or found["std"] else "as they are")
+        + ", with ε a share of each feature's range" * ("scale" in found),
         f"{found['classes']} {found['outputs']}"
         + (f" from output {found['output_key']}" if found["output_key"] else ""),
         "random" if found["random"] else "deterministic",
+        *([f"output {found['reject_class']} abstains"] if "reject_class" in found else []),
+        *([f"it abstains above a score of {found['reject_above']:g}"] if "reject_above" in found else []),
         *([f"its own loss is {found['loss']}"] if "loss" in found else []),
         *["depends on the rest of the batch, so it is judged one image at a time"] * found.get("depends_on_batch", 0),
     ]

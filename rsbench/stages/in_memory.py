@@ -1,104 +1,163 @@
-"""The attack, audit and uncertainty stages for a module and two tensors that are already in memory."""
+"""The attack, audit and uncertainty stages for a model and data that are already in memory."""
 
 import contextlib
+import inspect
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from rsbench.attacks.deployed import DeployedModel
+from rsbench.attacks.libraries.own import FROM_PYTHON
 from rsbench.config.request import Request
-from rsbench.core.compute import device_of
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.compute import device_of, resolve_device
+from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.focal_sets import FocalSets
-from rsbench.data.arrays import checked_images, checked_labels
-from rsbench.data.dataset import Dataset, Split
-from rsbench.data.unlabelled import fitted, without_labels
+from rsbench.core.rejection import scores_to_reject_by
+from rsbench.data.bounds import with_domain
+from rsbench.data.dataset import Dataset, as_pixels
+from rsbench.data.loaders import is_loader
+from rsbench.data.unlabelled import OODSet, fitted, without_labels
+from rsbench.models.external.adapters import FromEstimator, FromFunction, as_module
 from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
+from rsbench.report.results import Results
+from rsbench.stages.attack import AttackStage
 from rsbench.stages.command import run_here
 from rsbench.stages.context import Context
-from rsbench.stages.external import spec_of
+from rsbench.stages.examples import gathered
+from rsbench.stages.external import score_names, spec_of
+from rsbench.stages.given import Given
 from rsbench.stages.handles import ModelHandle, from_module
+from rsbench.stages.references import own_validation
+from rsbench.uq.metrics import threshold
 
-Array = Tensor | np.ndarray
 _SHARED = (
     *("name", "out", "norm", "effort", "draws", "seeds", "limit", "batch_size", "shard_size", "save_adversarial"),
     *("mean", "std", "input_size", "output", "output_key", "focal_sets", "threshold", "loss", "expect_clean"),
+    *("bounds", "fixed", "device", "standardised", "score", "reject_class", "reject_above", "validation", "accept"),
 )
+_ATTACKING = ("steps", "queries", "surrogate", "claimed", "time_limit")
 _KEYWORDS = {
-    "attack": ("attack", "steps", "queries", "surrogate"),
-    "audit": ("steps", "queries", "surrogate"),
-    "uncertainty": ("ood", "validation", "train", "data_root", "score", "accept", "coverage", "tau", "joint_weights"),
+    "attack": ("attack", *_ATTACKING),
+    "audit": _ATTACKING,
+    "uncertainty": ("ood", "train", "data_root", "coverage", "tau", "joint_weights"),
 }
+_NO_SETTINGS = ("name", "out", "surrogate", "device", "standardised", "validation", "train")
 
 
-def run_in_memory(command: str, model: nn.Module, x: Array, y: Array, eps: Any, **settings: Any) -> Any:
+def run_in_memory(command: str, model: Any, x: Any, y: Any, eps: Any, **settings: Any) -> Any:
     for keyword in settings.keys() - {*_SHARED, *_KEYWORDS[command]}:
         raise unknown("keyword", keyword, (*_KEYWORDS[command], *_SHARED))
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
-    name, out, surrogate = (settings.pop(keyword, None) for keyword in ("name", "out", "surrogate"))
-    if settings.get("save_adversarial") and out is None:
+    module, own = as_module(model), {keyword: settings.pop(keyword, None) for keyword in _NO_SETTINGS}
+    if settings.get("save_adversarial") and own["out"] is None:
         raise InputError("save_adversarial needs a folder to save into. Pass out=...")
-    more = {role: _split(role, pair) for role in ("validation", "train") if (pair := settings.pop(role, None))}
-    dataset = Dataset("tensors", _split("test", (x, y)), more.get("train"), more.get("validation"))
-    ood = settings.pop("ood") if isinstance(settings.get("ood"), Array | Mapping) else {}
-    objects, device = _objects(settings), device_of(model)
-    given = {key: value for key, value in settings.items() if key not in objects}
-    given |= {"eps": eps.tolist() if isinstance(eps, Array) else eps, "data": dataset.name, "device": device.type}
-    given |= {"audit_limit": given.get("limit")} if command == "audit" else {}
+    if is_loader(x) and y is not None:
+        raise InputError("A loader has its own labels. Leave y out, and pass ε as eps=...")
+    ood = settings.pop("ood") if isinstance(settings.get("ood"), Tensor | np.ndarray | pd.DataFrame | Mapping) else {}
+    objects, device = _objects(settings), _device(module, x, own["device"])
+    settings |= {"eps": eps.tolist() if hasattr(eps, "tolist") else eps, "data": "tensors", "device": device.type}
+    settings |= {"audit_limit": settings.get("limit")} if command == "audit" else {}
     with contextlib.ExitStack() as stack:
-        request = Request(given, Path(out or stack.enter_context(tempfile.TemporaryDirectory())), None, forget=True)
-        context = Context(command, request)
-        context.data, context.device, context.competitors = dataset, device, []
-        context.in_memory, context.publishes = True, out is not None
-        sets = ood.items() if isinstance(ood, Mapping) else [("ood", ood)]
-        context.ood = [fitted(str(key), without_labels(_images(images, key)), dataset.shape) for key, images in sets]
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        context = Context(command, Request(settings, Path(own["out"] or scratch / "run"), None, forget=True))
+        classes = module.classes if isinstance(module, FromEstimator) else np.empty(0)
+        given = Given(context.settings, bool(own["standardised"]), classes, scratch)
+        context.data = dataset = _dataset(given, x, y, own)
+        context.device, context.competitors, context.in_memory = device, [], True
+        context.publishes, context.keeps_examples = own["out"] is not None, command == "attack" and not is_loader(x)
+        context.ood = [*_ood_sets(given, ood if isinstance(ood, Mapping) else {"ood": ood}, dataset)]
 
-        def enter(label: str, module: nn.Module, spec: ModelSpec) -> ModelHandle:
-            if device_of(module).type != device.type and [*module.parameters()]:
-                raise InputError(f"The model is on {device}, and {label} on {device_of(module)}. Move one of them.")
-            stack.enter_context(borrowed(module))
-            return from_module(label, module, spec, type(module).__qualname__, dataset, device)
+        def enter(label: str, one: nn.Module, spec: ModelSpec) -> ModelHandle:
+            if own["device"] and [*one.parameters(), *one.buffers()]:
+                stack.callback(one.to, device_of(one))
+                one.to(device)
+            if device_of(one).type != device.type and [*one.parameters()]:
+                raise InputError(f"The model is on {device}, and {label} on {device_of(one)}. Move one of them.")
+            stack.enter_context(borrowed(one))
+            return from_module(label, one, spec, type(one).__qualname__, dataset, device)
 
         stack.enter_context(torch.inference_mode(False))
-        handle = enter(name or type(model).__name__, model, replace(spec_of(request.settings, dataset), **objects))
-        context.externals = [replace(handle, seed=seed) for seed in request.settings.seeds]
-        context.external_surrogate = None if surrogate is None else enter("the surrogate", surrogate, ModelSpec())
-        return run_here(context, remember=False)
+        name = own["name"] or (model.__name__ if inspect.isroutine(model) else type(model).__name__).strip("<>")
+        spec = spec_of(context.settings, dataset, None, context.settings.score or (), objects.pop("score", None))
+        handle = enter(name, module, spec := replace(spec, **objects))
+        if command != "uncertainty" and spec.reject_above is None and (context.settings.score or dataset.validation):
+            by = next(iter(score_names(context.settings)), None)
+            handle = enter(name, module, replace(spec, reject_by=by, reject_above=_fitted_limit(context, handle, by)))
+        context.externals = [replace(handle, seed=seed) for seed in context.settings.seeds]
+        other, plain = own["surrogate"], ModelSpec(is_array=spec.is_array)
+        context.external_surrogate = None if other is None else enter("the surrogate", as_module(other), plain)
+        result = run_here(context, remember=False)
+        return _with_examples(result, context, given, x) if context.keeps_examples else result
 
 
 def _objects(settings: dict[str, Any]) -> dict[str, Any]:
-    """What the command line takes as files, Python may pass as it is."""
-    sets, found = settings.get("focal_sets"), {}
+    """What the command line takes as files, Python may pass as it is. These leave the ``settings``."""
+    sets, scores, found = settings.get("focal_sets"), settings.get("score"), dict[str, Any]()
     if isinstance(sets, FocalSets | list | tuple):
+        del settings["focal_sets"]
         found["focal_sets"] = sets.sets if isinstance(sets, FocalSets) else tuple(map(tuple, sets))
-    return found | ({"loss": settings["loss"]} if callable(settings.get("loss")) else {})
+    if callable(settings.get("loss")):
+        found["loss"] = settings.pop("loss")
+    scores = [*scores] if isinstance(scores, list | tuple) else [scores]
+    for place, function in ((place, one) for place, one in enumerate(scores) if callable(one)):
+        if found.setdefault("score", function) is not function:
+            raise InputError("score takes one function of your own.")
+        scores[place] = FROM_PYTHON + (name if (name := getattr(function, "__name__", "")).isidentifier() else "score")
+        settings["score"] = scores
+    return found
 
 
-def _array(values: Array) -> np.ndarray:
-    if isinstance(values, Tensor):
-        return (values.float() if values.is_floating_point() else values).numpy(force=True)
-    return np.asarray(values)
+def _device(module: nn.Module, x: Any, asked: Any) -> torch.device:
+    """By default that of the weights. A function has none, and runs where its inputs are."""
+    if asked is None:
+        return x.device if isinstance(module, FromFunction) and isinstance(x, Tensor) else device_of(module)
+    try:
+        return resolve_device("auto") if asked == "auto" else torch.device(asked)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"device cannot be {asked!r} ({summary(error)}).") from error
 
 
-def _images(x: Array, name: str) -> Tensor:
-    pixels = _array(x)
-    if pixels.ndim != 4 and pixels.size:
-        raise InputError(f"{name} has shape {pixels.shape}. Pass 2-D images as (n, C, H, W), not 3-D volumes.")
-    return checked_images(pixels, name)
+def _dataset(given: Given, x: Any, y: Any, own: Mapping[str, Any]) -> Dataset:
+    settings = given.settings
+    test = given.split("test", x if is_loader(x) else (x, y), settings.limit)
+    train, validation = (
+        None if own[role] is None else given.split(role, own[role]) for role in ("train", "validation")
+    )
+    dataset = Dataset("tensors", test, train, validation, tuple(map(str, given.classes)) or None)
+    dataset = replace(dataset, kind="array") if settings.bounds or len(dataset.shape) != 3 else dataset
+    columns = tuple(map(str, x.columns)) if isinstance(x, pd.DataFrame) else ()
+    return with_domain(replace(dataset, features=columns), settings.bounds, settings.fixed)
 
 
-def _split(role: str, pair: tuple[Array, Array]) -> Split:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise InputError(f"Pass {role} as a pair: (images, labels).")
-    x, y = ("x", "y") if role == "test" else (f"{role}[0]", f"{role}[1]")
-    labels, images = checked_labels(_array(pair[1]), y), _images(pair[0], x)
-    if len(images) != len(labels):
-        raise InputError(f"{x} has shape {tuple(images.shape)} and {y} {tuple(labels.shape)}. Pass a label an image.")
-    return Split(np.arange(len(labels)), labels, lambda rows: images[rows].contiguous())
+def _ood_sets(given: Given, sets: Mapping[Any, Any], like: Dataset) -> Iterator[OODSet]:
+    for name, inputs in sets.items():
+        yield fitted(str(name), without_labels(given.inputs(inputs, str(name))), like.shape, like.kind == "image")
+
+
+@torch.no_grad()
+def _fitted_limit(context: Context, handle: ModelHandle, name: str | None) -> float:
+    """The score up to which the share ``accept`` of the validation samples is accepted."""
+    if (validation := own_validation(context, context.data, context.settings.limit)) is None:
+        raise InputError("A score rejects by a threshold. Pass reject_above=U, or validation=(x, y) to fit one on.")
+    model = DeployedModel(handle.load(), context.settings.draws, context.batcher)
+    scores = scores_to_reject_by(model.model, validation.map(model.outputs, context.device, context.batcher))
+    own = getattr(model.model, "own_score", None)
+    if (name := name or (own[0] if own else "entropy")) not in scores:
+        raise unknown("score to reject by", name, scores)
+    return float(threshold(scores[name].cpu().numpy(), context.settings.accept))
+
+
+def _with_examples(result: Results, context: Context, given: Given, x: Any) -> Results:
+    stage, found = AttackStage("attack", context), {}
+    for slot in context.datasets():
+        runner = stage.runner(*slot)
+        where = context.store, runner.listed(), context.settings.norm, stage.grid.eps[-1]
+        found[slot] = given.like(x, gathered(*where, as_pixels(runner.test.images())))
+    return replace(result, examples=found.__getitem__)

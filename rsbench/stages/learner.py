@@ -49,7 +49,7 @@ class Learner:
         return DeployedModel(model, self.settings.draws, self.context.batcher, probe)
 
     def inputs(self, split: Split) -> Split:
-        """The images, or a frozen backbone's stored features. Slice a pool afterwards, so that all rounds share them."""
+        """The images, or a frozen backbone's stored features. Slice a pool afterwards, so that rounds share them."""
         return self.cache.inputs(self.untrained, split)
 
     def epochs(self, n: int) -> int:

@@ -1,4 +1,4 @@
-"""``rsbench predict``: a run's models on image files. It classifies them, or selects those to label next."""
+"""``rsbench predict``: a run's models on new samples. It classifies them, or selects those to label next."""
 
 import logging
 from collections.abc import Sequence
@@ -10,8 +10,10 @@ import torch
 from rsbench.config.request import Request
 from rsbench.core.errors import InputError
 from rsbench.core.seeds import derive_seed
-from rsbench.data.dataset import Split
+from rsbench.data.dataset import Dataset, Split
 from rsbench.data.folders import files_split, images_under
+from rsbench.data.pools import joined
+from rsbench.data.unlabelled import load_ood
 from rsbench.report.answers import answers_table
 from rsbench.report.uncertainty_text import NO_VALIDATION
 from rsbench.stages.context import Context
@@ -27,24 +29,15 @@ _CHECKED = 256  # test images, on which a user's normalisation is checked
 
 def predict_files(request: Request, places: Sequence[Path]) -> pd.DataFrame:
     """The run's data gives the classes, the images' shape and the thresholds. Its settings stay as they are."""
-    files = [file for place in places for file in (images_under(place) if place.is_dir() else [str(place)])]
-    if count := request.settings.select:
-        files = [*{Path(file).resolve(): file for file in files}.values()]
-        if count > min(len(files), MAX_SELECTED):
-            raise InputError(
-                f"--select cannot be {count}: there are {len(files)} images, and the limit is {MAX_SELECTED}."
-            )
-    elif not 0 < len(files) <= MAX_FILES:
-        raise InputError(
-            f"predict takes from 1 to {MAX_FILES} image files, not {len(files)}; with --select, any number."
-        )
-    if request.settings.kind != "image":
-        raise InputError(f"predict takes image files, and this run is on {request.settings.kind} data.")
-    context, request.forgetful, images, tables = Context("predict", request), True, {}, []
+    count, context, request.forgetful, tables = request.settings.select, Context("predict", request), True, []
     stage, slots = UncertaintyStage("uncertainty", context), [*context.datasets().items()][: 1 if count else None]
-    stage.limit = min(stage.limit or _CHECKED, _CHECKED)
+    stage.limit, images = min(stage.limit or _CHECKED, _CHECKED), {}
     for dataset in {dataset for _, dataset in slots}:
-        images[dataset] = files_split(files, [0] * len(files), dataset.file_decoder, context.cache)
+        files, images[dataset] = (_images if dataset.kind == "image" else _rows)(context, dataset, places)
+        if count and count > min(len(files), MAX_SELECTED):
+            raise InputError(
+                f"--select cannot be {count}: there are {len(files)} samples, and the limit is {MAX_SELECTED}."
+            )
         _ = images[dataset].fingerprint, stage.validation(dataset)
     context.limit = stage.limit
     add_warnings(context, stage.limit)
@@ -56,11 +49,32 @@ def predict_files(request: Request, places: Sequence[Path]) -> pd.DataFrame:
             return _selected(runner, images[runner.dataset], files, count)
         scorer = stage.scorer(runner)
         raw, scores = scorer.scores.read(scorer.names, *runner.pixels(images[runner.dataset]))
-        if (thresholds := scorer.thresholds()) is None:
+        if (thresholds := scorer.thresholds()) is None and not runner.model.abstains:
             log.warning("%s: %s", name, NO_VALIDATION)
         table = answers_table(scorer.scores.model, raw, scorer.names, scores, thresholds, runner.dataset.class_names)
         tables.append(pd.concat([pd.DataFrame({"file": files, "model": name, "seed": seed}), table], axis=1))
     return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+
+
+def _images(context: Context, like: Dataset, places: Sequence[Path]) -> tuple[list[str], Split]:
+    files = [file for place in places for file in (images_under(place) if place.is_dir() else [str(place)])]
+    if context.settings.select:
+        files = [*{Path(file).resolve(): file for file in files}.values()]
+    elif not 0 < len(files) <= MAX_FILES:
+        raise InputError(
+            f"predict takes from 1 to {MAX_FILES} image files, not {len(files)}; with --select, any number."
+        )
+    return files, files_split(files, [0] * len(files), like.file_decoder, context.cache)
+
+
+def _rows(context: Context, like: Dataset, places: Sequence[Path]) -> tuple[list[str], Split]:
+    """Of files like the run's own. Each sample is called FILE:N, where N counts from 0."""
+    parts = [load_ood(str(place), Path(), like).split for place in places]
+    parts = [part[part.index.argsort()] for part in parts]
+    if not parts:
+        raise InputError("predict needs a file.")
+    names = [f"{place}:{row}" for place, part in zip(places, parts, strict=True) for row in part.index]
+    return names, joined(*parts)
 
 
 def _selected(runner: AttackRunner, pool: Split, files: Sequence[str], count: int) -> pd.DataFrame:
@@ -70,7 +84,7 @@ def _selected(runner: AttackRunner, pool: Split, files: Sequence[str], count: in
     refuse_others(asked, strategies_of(deployed, asked), strategies_of(deployed), model.name)
     if len(asked) > 1:
         raise InputError(f"--select takes one --strategy, not {len(asked)}.")
-    log.info("Selecting %d of %d images by %s, with %s (seed %d).", count, len(pool), asked[0], model.name, model.seed)
+    log.info("Selecting %d of %d samples by %s, with %s (seed %d).", count, len(pool), asked[0], model.name, model.seed)
     chosen = pool[acquire(deployed, pool, asked[0], count, derive_seed(model.seed)).numpy()]
     raw = read_pool(deployed, chosen)
     scores = scores_of(deployed.model, raw)

@@ -8,7 +8,9 @@ from functools import partial
 import numpy as np
 
 from rsbench.attacks.select_repair import unless_it_fails
+from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.errors import InputError
+from rsbench.data.dataset import HASHED_AT_ONCE, Dataset
 from rsbench.models.external.presets import better_normalisation
 from rsbench.models.external.wrapper import Wrapped
 from rsbench.stages.context import Context
@@ -17,6 +19,7 @@ from rsbench.stages.runner import AttackRunner
 log = logging.getLogger(__name__)
 _ROUNDING = 0.005  # of a published accuracy, and what another JPEG decoder does to it
 _DEVIATIONS = 3
+_FINEST = 0.05  # of ε
 
 
 def add_warnings(context: Context, limit: int | None) -> None:
@@ -27,13 +30,25 @@ def add_warnings(context: Context, limit: int | None) -> None:
     for note in _data_notes(context):
         log.warning("%s", note)
     for handle in {handle.key: handle for handle in context.externals if not handle.knows_normalisation}.values():
-        if isinstance(model := handle.load(), Wrapped):
+        if handle.dataset.kind == "image" and isinstance(model := handle.load(), Wrapped):
             # A model that throws on these images will do so again, in the stage whose job it is to report that.
             find = partial(better_normalisation, model, handle.dataset.test[:limit], context.device, context.batcher)
             if warning := unless_it_fails(find):
                 log.warning("%s: %s", handle.name, warning)
                 warnings[handle.key] = (warning,)
     context.externals = [replace(one, warnings=one.warnings + warnings.get(one.key, ())) for one in context.externals]
+
+
+def check_resolution(dataset: Dataset, grid: ThreatGrid) -> None:
+    """Attacks work in float32, where a large value cannot take a small step. Its survivors would be false."""
+    if dataset.domain.own_units and (eps := next(filter(None, grid.eps), None)):
+        x = dataset.test[:HASHED_AT_ONCE].images()
+        largest = float((x.abs() * ~dataset.domain.is_fixed(x)).max())
+        if np.spacing(np.float32(largest)) > _FINEST * eps:
+            raise InputError(
+                f"{dataset.name} has values up to {largest:.4g}, where float32 cannot resolve ε = {float(eps):.4g}. "
+                "Name such a feature in --fixed, or give the model centred values."
+            )
 
 
 def check_accuracy(runner: AttackRunner, wrong: np.ndarray) -> None:
@@ -54,10 +69,13 @@ def check_accuracy(runner: AttackRunner, wrong: np.ndarray) -> None:
 
 def _data_notes(context: Context) -> list[str]:
     notes = {dataset.note for dataset in context.datasets().values()}
-    if any(model.dataset.was_unsplit and model.dataset.decoder for model in context.externals):
+    if any(
+        model.dataset.was_unsplit and (model.dataset.decoder or model.dataset.scale) and context.to_train
+        for model in context.externals
+    ):
         notes.add(
-            "Since competitors are trained on this folder, every model is tested only on the part that is held out. "
-            "Attack your own model by itself to test it on all the images."
+            "Since competitors are trained on this data, every model is tested only on the part that is held out. "
+            "Attack your own model by itself to test it on all the samples."
         )
     return sorted(notes - {""})
 

@@ -63,7 +63,7 @@ def own_validation(context: Context, dataset: Dataset, limit: int | None) -> Spl
     if settings.validation:
         is_folder = dataset.decoder and Path(settings.validation).is_dir()
         framing = dataset.decoder.framing if dataset.decoder and is_folder else None
-        view = View(framing, classes=settings.classes, cache=context.cache)
+        view = View(framing, classes=settings.classes, cache=context.cache, bounds=settings.bounds)
         other = load_dataset(settings.validation, Path(settings.data_root), False, view)
         names = other.declared_classes, dataset.declared_classes
         if all(names) and names[0] != names[1]:

@@ -1,6 +1,7 @@
 """Attacks on one model through the store: it runs those that are not stored, and reads every result back."""
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsbench.attacks.attack import Attack, run_attack
+from rsbench.attacks.attack import Attack, result_of, run_attack
 from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.deployed import DeployedModel
-from rsbench.attacks.ledger import AttackRecord, Ledger, Record
+from rsbench.attacks.judge import Judge
+from rsbench.attacks.ledger import AttackRecord, Ledger, Record, smallest_eps
 from rsbench.attacks.oracle import EOT_DRAWS
 from rsbench.attacks.registry import find_attack
 from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import decide
+from rsbench.core.deadline import TimeUp
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError
 from rsbench.core.progress import portion, progress_bar
@@ -28,6 +31,7 @@ from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.models.competitor import Competitor
 from rsbench.stages.context import Context
 from rsbench.stages.handles import ModelHandle, probe_images
+from rsbench.stages.watch import Watch
 from rsbench.storage import keys
 from rsbench.storage.store import Card, Entry
 
@@ -63,6 +67,7 @@ class AttackRunner:
         self.shards = shards_of(self.context, self.dataset, self.limit, self.shard_size)
         self.positive = ThreatGrid(self.grid.norm, tuple(filter(None, self.grid.eps)), self.dataset.domain)
         self.draws = self.settings.draws if self.model.random else None
+        self.domain = self.dataset.domain.recorded()
 
     @cached_property
     def deployed(self) -> DeployedModel:
@@ -83,15 +88,16 @@ class AttackRunner:
         return self.context.checkpoints.inputs(cast(Competitor, self.deployed.model), split) if is_frozen else split
 
     def subject(self, shard: Shard) -> str:
-        return keys.subject(self.model.key, shard.split.fingerprint, self.draws)
+        return keys.subject(self.model.key, shard.split.fingerprint, self.draws, self.domain)
 
     def _namespace(self, kind: str, shard: Shard) -> str:
         return keys.of_subject(kind, self.subject(shard), self.settings.norm, self.model.seed)
 
     def _clean(self, shard: Shard) -> Entry:
         def predict() -> tuple[Card, dict[str, Tensor]]:
-            log_probs = self.deployed.clean_log_probs(self.pixels(self.for_clean_pass(shard.split))[0])
-            return {"nan_outputs": int(log_probs.isnan().any(1).sum())}, {"predictions": decide(log_probs)}
+            log_probs, excess = self.deployed.answers(self.pixels(self.for_clean_pass(shard.split))[0], is_clean=True)
+            found = {"predictions": decide(log_probs)} | ({"rejected": excess > 0} if self.model.abstains else {})
+            return {"nan_outputs": int(log_probs.isnan().any(1).sum())}, found
 
         return self.store.get_or_put(f"{keys.RESULTS}/{self.subject(shard)}", keys.CLEAN, predict)
 
@@ -101,8 +107,12 @@ class AttackRunner:
         predictions, labels = torch.cat([one.tensors["predictions"] for one in entries]).numpy(), test.labels.numpy()
         nans = sum(entry.card["nan_outputs"] for entry in entries)
         paths = test.paths and [test.paths[row] for row in test.index]
+        fooled = None
+        if model.abstains:
+            rejected = torch.cat([one.tensors["rejected"] for one in entries]).numpy()
+            predictions, fooled = np.where(rejected, -1, predictions), Ledger((predictions != labels) & ~rejected)
         found = test.index, labels, predictions, nans, Ledger(predictions != labels)
-        return Record(model.name, model.seed, *found, {}, self.dataset.class_names, paths, model.key)
+        return Record(model.name, model.seed, *found, {}, self.dataset.class_names, paths, model.key, fooled)
 
     def _description(self, shard: Shard, attack: Attack) -> Card:
         surrogate = self.model.surrogate.key if attack.needs_surrogate and self.model.surrogate else None
@@ -131,34 +141,92 @@ class AttackRunner:
         return round(each * len(shard.split) * (EOT_DRAWS if self.model.random else 1))
 
     def attack(self, shard: Shard, attacks: Sequence[Attack], bar: Any) -> None:
-        """Run and store these attacks on the samples that are right when clean."""
-        rows = (self._clean(shard).tensors["predictions"] == shard.split.labels).nonzero()[:, 0]
+        """Run and store these attacks on the samples that are right when clean, or rejected."""
+        clean = self._clean(shard).tensors
+        rows = ((clean["predictions"] == shard.split.labels) | clean.get("rejected", False)).nonzero()[:, 0]
         x, labels = (part[rows] for part in self.pixels(shard.split))
         for attack in attacks:
-            bar.set_description_str(f"All attacks (now {attack.name} on {self.model.name})", refresh=False)
-            generator = make_generator(self.model.seed, attack.name, self.settings.norm, shard.number)
-            surrogate = self._surrogate if attack.needs_surrogate else None
+            self.context.deadline.check()
             with portion(bar, self.weight(shard, [attack])) as advance:
-                arguments = self.positive, self.config, generator, surrogate, advance
-                result = run_attack(attack, self.deployed, x, labels, *arguments)
-            flags = {name: int(raised.sum()) for name, raised in result.judge.counter.flags.items()}
-            card = result.cost | {"flags": flags, "device": x.device.type, "batch_size": self.context.batcher.size}
-            self.file(shard, self._description(shard, attack), card, rows, result.broken, result.judge.witnesses[:, 0])
+                title, places = f"Now {attack.name} on {self.model.name}", shard.rows.start + rows.numpy()
+                watch = Watch(title, bar, advance, self.context.deadline, self._unbroken, places)
+                self._attack(shard, attack, rows, x, labels, watch)
 
-    def file(self, shard: Shard, about: Card, card: Card, rows: Tensor, broken: Tensor, points: Tensor | None) -> None:
+    def _attack(self, shard: Shard, attack: Attack, rows: Tensor, x: Tensor, labels: Tensor, watch: Watch) -> None:
+        """One that the time limit stops is stored apart. It later starts again from those breaks, with other draws."""
+        about, started = self._description(shard, attack), time.perf_counter()
+        so_far, namespaces = (
+            about | {"unfinished": True},
+            [self._namespace(k, shard) for k in (keys.RESULTS, keys.WITNESSES)],
+        )
+        spent, kept = (self.store.get(namespace, digest(so_far)) for namespace in namespaces)
+        again = [spent.card["forwards"]] if spent else []
+        generator = make_generator(self.model.seed, attack.name, self.settings.norm, shard.number, *again)
+
+        def prepare(judge: Judge) -> None:
+            if kept and len(kept.tensors["rows"]):
+                places, levels = torch.searchsorted(rows, kept.tensors["rows"]), kept.tensors["levels"]
+                judge.submit(places.to(x.device), kept.tensors["points"].to(x.device), levels.to(x.device))
+            watch.judge = judge
+
+        try:
+            surrogate = self._surrogate if attack.needs_surrogate else None
+            arguments = self.positive, self.config, generator, surrogate, watch, prepare
+            result, stop = run_attack(attack, self.deployed, x, labels, *arguments), None
+        except TimeUp as error:
+            assert watch.judge
+            result, stop = result_of(attack, watch.judge, time.perf_counter() - started), error
+        watch.judge = None  # the two refer to each other, which would keep the shard's tensors until a full collection
+        flags = {name: int(raised.sum()) for name, raised in result.judge.counter.flags.items()}
+        card = {name: value + (spent.card[name] if spent else 0) for name, value in result.cost.items()}
+        card |= {"flags": flags, "device": x.device.type, "batch_size": self.context.batcher.size}
+        found = card, rows, result.broken, result.judge.witnesses[:, 0]
+        self.file(shard, so_far if stop else about, *found, keeps_all=bool(stop or spent))
+        if stop:
+            raise stop
+        for namespace in namespaces:
+            self.store.discard(namespace, digest(so_far))
+
+    @cached_property
+    def _known(self) -> Record:
+        """Its ledgers are kept up to date by `file`."""
+        return self.read([])
+
+    def _unbroken(self) -> np.ndarray:
+        return ~self._known.ledger.broken(self.grid.eps[-1:])[:, 0]
+
+    def file(
+        self,
+        shard: Shard,
+        about: Card,
+        card: Card,
+        rows: Tensor,
+        broken: Tensor,
+        points: Tensor | None,
+        keeps_all: bool = False,
+    ) -> None:
         """Enter ``broken`` [rows, E] in the ledger, with the point at each row's smallest ε. ``about`` decides the key.
 
         Witnesses go first, so that no stored result lacks them.
         """
-        key, everything = digest(about), self.settings.save_adversarial
+        key, everything = digest(about), self.settings.save_adversarial or keeps_all
+        grid, places = [*map(Fraction, about["eps"])], shard.rows.start + rows.numpy()
         if points is not None:
-            kept = broken.any(1).nonzero()[: None if everything else FEW_WITNESSES, 0]
+            wanted = broken.any(1) & (everything or broken.any(1).cumsum(0) <= FEW_WITNESSES)
+            if self.context.keeps_examples:  # the best of each sample, which takes far less room than all
+                known = (self._known.wrong_accepted or self._known.ledger).eps[places]
+                wanted |= torch.from_numpy(smallest_eps(grid, broken.numpy()) < known)
+            kept = wanted.nonzero()[:, 0]
             levels = (broken[kept].cumsum(1) == 0).sum(1)
             witnesses = {"rows": rows[kept], "levels": levels, "points": points.cpu()[kept]}
             shown = shard.split[rows[kept[: FEW_WITNESSES * (shard.number == 0)]].numpy()]
             witnesses |= {"clean": as_pixels(shown.images()), "labels": shown.labels} if shown else {}  # for the report
             self.store.put(self._namespace(keys.WITNESSES, shard), key, about | {"complete": everything}, witnesses)
-        self.store.put(self._namespace(keys.RESULTS, shard), key, about | card, {"rows": rows, "broken": broken})
+        entry = self.store.put(
+            self._namespace(keys.RESULTS, shard), key, about | card, {"rows": rows, "broken": broken}
+        )
+        if "_known" in vars(self):
+            self._enter(self._known, shard, entry)
 
     def record(self, attacks: Sequence[Attack]) -> Record:
         """Run what is missing of these attacks, and `read` them."""
@@ -180,13 +248,17 @@ class AttackRunner:
                 found += [one for one in versions if all(self._stored(keys.RESULTS, s, one) for s in self.shards)][:1]
         return found
 
+    def _enter(self, record: Record, shard: Shard, entry: Entry) -> None:
+        broken = _broken(entry, shard)[: len(self.test) - shard.rows.start]
+        for ledger in filter(None, (record.ledger, record.wrong_accepted)):
+            ledger.enter(entry.card["attack"], shard.rows, [*map(Fraction, entry.card["eps"])], broken)
+
     def read(self, attacks: Sequence[Attack]) -> Record:
         """These stored attacks, and the ledger of all that is stored for these samples."""
         record, grid = self.clean(), self.grid.eps
         for shard in (*self.shards, *self.overlapping):
             for entry in self.store.entries(self._namespace(keys.RESULTS, shard)):
-                broken = _broken(entry, shard)[: len(self.test) - shard.rows.start]
-                record.ledger.enter(entry.card["attack"], shard.rows, [*map(Fraction, entry.card["eps"])], broken)
+                self._enter(record, shard, entry)
         for attack in attacks:
             entries = [self._stored(keys.RESULTS, shard, attack) for shard in self.shards]
             cards, broken = [entry.card for entry in entries if entry], np.tile(record.wrong[:, None], len(grid))

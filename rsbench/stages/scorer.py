@@ -18,6 +18,7 @@ from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Split
+from rsbench.stages.external import score_names
 from rsbench.stages.references import References, check_shape
 from rsbench.stages.runner import AttackRunner, Shard
 from rsbench.storage import keys
@@ -36,7 +37,7 @@ class Scorer:
         self.runner, self.references, self.saves, self.store = runner, references, saves, runner.store
         self.bar: Any = None
         self.costs: dict[str, Cost] = defaultdict(Cost)
-        self._namespace, self._witnesses = keys.of_scores(runner.model.key)
+        self._namespace, self._witnesses = keys.of_scores(runner.model.key, runner.domain)
         self._attacks: list[dict[str, str]] = []
         model, probe = runner.deployed.model, runner.deployed.probe
         assert probe is not None
@@ -44,7 +45,7 @@ class Scorer:
         offered = obstacles(model, probe, runner.settings.draws)
         if not offered["mahalanobis"] and references.train is None:
             offered["mahalanobis"] = "it is fitted on a training split, and the data has none"
-        asked = runner.settings.score or list(offered)
+        asked = score_names(runner.settings) or list(offered)
         self.skipped = {name: why for name in asked if (why := offered.get(name, "it has no such score"))}
         self.names = [name for name in asked if name not in self.skipped]
         if not self.names:
@@ -141,7 +142,8 @@ class Scorer:
         runner, name, search = self.runner, goal.aim.name, ScoreAttack(goal, enough, self.saves)
         generator = make_generator(runner.model.seed, name, runner.settings.norm, shard.number)
         attack, (x, labels) = Attack(name, search, goal=goal), runner.pixels(shard.split)
-        result = run_attack(attack, runner.deployed, x, labels, runner.positive, runner.config, generator)
+        arguments = runner.positive, runner.config, generator, None, runner.context.deadline.check
+        result = run_attack(attack, runner.deployed, x, labels, *arguments)
         first = None
         if self.saves:
             cells, points = (torch.cat(parts) for parts in zip(*search.found, strict=True))
@@ -151,7 +153,7 @@ class Scorer:
             first = x.cpu().clone()
             for level in reversed(range(len(runner.positive))):
                 first[cells[cells[:, 1] == level, 0]] = points[cells[:, 1] == level]
-        if goal.aim is WRONG_AND_ACCEPTED:
+        if goal.aim is WRONG_AND_ACCEPTED and not runner.deployed.model.reject_rule:  # which these flips ignore
             assert goal.start is not None
             rows = goal.start.isneginf().all(1).nonzero()[:, 0]
             description = {"attack": BY_UNCERTAINTY, "eps": [*map(str, runner.positive.eps)], "scores": key}

@@ -16,7 +16,7 @@ from rsbench.core.errors import InputError
 from rsbench.execution.estimate import DryRun
 from rsbench.report.ablation import Study, measures_of, tabulate_study
 from rsbench.report.ablation_figure import ablation_figure
-from rsbench.report.tables import Results
+from rsbench.report.results import Results
 from rsbench.stages import command
 from rsbench.stages.context import Context
 from rsbench.storage.folder import STUDY

@@ -9,7 +9,8 @@ import pandas as pd
 from rsbench.core.errors import InputError
 from rsbench.execution.units import Unit
 from rsbench.report.notes import lost_classes
-from rsbench.report.tables import clean_table, csv_bytes
+from rsbench.report.results import clean_table
+from rsbench.report.tables import csv_bytes
 from rsbench.stages.base import EvaluationStage, Stage
 from rsbench.stages.context import Context
 from rsbench.stages.runner import AttackRunner

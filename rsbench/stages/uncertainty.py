@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from rsbench.config.sections import Execution
+from rsbench.config.settings import FOR_ONE_COMMAND
 from rsbench.core.errors import unknown
 from rsbench.core.progress import progress_bar
 from rsbench.data.dataset import Dataset, Split
 from rsbench.execution.throughput import Workload
+from rsbench.models.external.abstention import OUTPUT_KEY
 from rsbench.report.uncertainty import tabulate_uncertainty
 from rsbench.report.uncertainty_figures import uncertainty_figures
 from rsbench.report.uncertainty_text import Uncertainty
@@ -34,7 +36,7 @@ from rsbench.uq.scores import KNOWN, NEGLIGIBLE
 log = logging.getLogger(__name__)
 DEFAULT_IMAGES = 1000
 _SHARD_VALUES = 2**23  # an attack keeps several images for each sample and score, so large images get small shards
-_NOT_DECIDING = {"data_root", "cache", "model", "models", *Execution.model_fields}
+_NOT_DECIDING = {"data_root", "cache", "model", "models", *Execution.model_fields, *FOR_ONE_COMMAND}
 _ATTACKED_SHARE = 0.6  # of the searches, since samples leave them once they are far enough
 
 
@@ -44,8 +46,9 @@ class UncertaintyStage(EvaluationStage):
     def __init__(self, name: str, context: Context) -> None:
         super().__init__(name, context)
         settings = self.settings
-        for score in () if settings.competitor else set(settings.score or ()) - set(KNOWN):
-            raise unknown("score", score, KNOWN)
+        for score in () if settings.competitor else set(settings.score or ()) - {*KNOWN, OUTPUT_KEY}:
+            if ":" not in score:
+                raise unknown("score", score, KNOWN, "FILE.py:function")
         self.grid = self.grid.at(Fraction(0), *settings.grid(settings.uncertainty_eps).eps)
         self.limit = settings.uncertainty_limit or settings.limit or (DEFAULT_IMAGES if len(self.grid) > 1 else None)
         self.require([], self.grid)
@@ -133,6 +136,11 @@ class UncertaintyStage(EvaluationStage):
     def tabulate(self, values: Sequence[ScoreRecord]) -> Uncertainty:
         self._records = values = [record for record in values if record.model not in self.context.failures]
         notes = warning_notes(self.context) + [one.note for one in self.ood(self.dataset) if one.note]
+        if abstaining := sorted({one.name for one in self.models() if one.abstains}):
+            notes.append(
+                f"{', '.join(abstaining)}: these tables ignore its own reject rule, and take a reject class for a "
+                "wrong answer. 'rsbench attack' measures that rule."
+            )
         return tabulate_uncertainty(self.dataset.name, self.settings, self.grid.eps, values, notes)
 
     def figures(self, result: Uncertainty) -> dict[str, bytes]:

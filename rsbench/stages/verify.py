@@ -3,8 +3,8 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,16 @@ from torch import Tensor, nn
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.libraries.own import FROM_PYTHON
 from rsbench.attacks.registry import GOALS
 from rsbench.attacks.threats import ThreatGrid, find_norm
 from rsbench.core.classifier import Classifier, rival_margin
 from rsbench.core.compute import Batcher, device_of, resolve_device
 from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
+from rsbench.core.user_code import load_function
 from rsbench.data.dataset import Split, as_pixels
+from rsbench.models.external.adapters import as_module
 from rsbench.models.external.examine import examine
 from rsbench.models.external.factory import row_name
 from rsbench.models.external.modes import borrowed
@@ -42,16 +45,17 @@ _SAVE = "Run 'rsbench attack --save-adversarial' with this --out first."
 
 def verify(
     out: str | Path,
-    model: nn.Module | str | list[str] | None = None,
+    model: Any = None,
     weights: str | Path | None = None,
     device: str = "auto",
     batch_size: int = 256,
     competitor: str | Path | None = None,
+    score: Callable[[Any], Any] | str | None = None,
 ) -> Verification:
     """Check the tables in ``out`` against its witnesses. Writes nothing.
 
     Competitors come from the folder. A user's model comes from where the manifest says it was, unless
-    ``model`` (a module, or factories), ``weights`` or the file ``competitor`` say otherwise.
+    ``model`` (a module, or factories), ``weights`` the file ``competitor`` or the function ``score`` say otherwise.
     """
     folder = RunFolder.finished(out)
     stages = {name: stage for name, stage in folder.stages.items() if stage["settings"]["save_adversarial"]}
@@ -60,12 +64,13 @@ def verify(
         del stages["uncertainty"]
     if not (stages := {name: stage for name, stage in stages.items() if name in _TABLES and stage["models"]}):
         raise InputError(f"{folder.path} holds no saved adversarial examples. {_SAVE}")
+    model = model if model is None or isinstance(model, str | list | tuple) else as_module(model)
     place = device_of(model) if isinstance(model, nn.Module) else resolve_device(device)
     claims = []
     changed = [file for name in folder.stages for file in folder.changed(name) if file.endswith(".csv")]
     problems = [f"{file} is gone, cut off or changed. Repeat the command that wrote it." for file in changed]
     for name, stage in sorted(stages.items()):
-        checker = _Checker(folder.store, stage, place, Batcher(batch_size), str(competitor or ""))
+        checker = _Checker(folder.store, stage, place, Batcher(batch_size), str(competitor or ""), score)
         found: list[Any] = []
         for listed in stage["models"]:
             with borrowed(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
@@ -94,13 +99,14 @@ class _Checker:
     device: torch.device
     batcher: Batcher
     competitor: str
+    score: Callable[[Any], Any] | str | None
     problems: list[str] = field(default_factory=list)
 
     def _shards(self, listed: dict[str, Any]) -> list[dict[str, Any]]:
         return self.store.require(keys.SHARDS, listed.get("test", self.stage["test"])).card["shards"]
 
     def grid(self, eps: list[str]) -> ThreatGrid:
-        domain = Domain.of(self.stage["data"].get("kind", "image"))
+        domain = Domain.from_record(self.stage["data"])
         return ThreatGrid(find_norm(self.stage["settings"]["norm"]), tuple(map(Fraction, eps)), domain)
 
     def _clean(self, key: str) -> tuple[Tensor, Tensor]:
@@ -120,7 +126,7 @@ class _Checker:
             model = restore(entry, self.device, file=file) if entry and is_same else None
         else:
             read_as = listed["read_as"]
-            spec = ModelSpec.from_record(read_as)
+            spec = replace(ModelSpec.from_record(read_as), score=self._score() if "score" in read_as else None)
             module = given if isinstance(given, nn.Module) else self._build(listed, given, weights)
             seen = examine(module, spec, self._clean(self._shards(listed)[0]["images"])[0][:4], read_as["classes"])
             seen.model.draws_as_copies = read_as.get("draws_as_copies", False)  # which decides the draws
@@ -129,6 +135,12 @@ class _Checker:
         if model is None:
             self.problems += ["The weights of {name} (seed {seed}) are not those that were attacked.".format(**listed)]
         return model
+
+    def _score(self) -> Callable[[Any], Any]:
+        given = self.score or next(asked for asked in self.stage["settings"]["score"] if ":" in asked)
+        if isinstance(given, str) and given.startswith(FROM_PYTHON):
+            raise InputError("The model's score was passed from Python. Give it as --score.")
+        return load_function(given, "score")[0] if isinstance(given, str) else given
 
     def _build(self, listed: dict[str, Any], given: Any, weights: str | Path | None) -> nn.Module:
         specs = [given] if isinstance(given, str) else list(given or [])
@@ -172,7 +184,10 @@ class _Checker:
 
 
 def _weigh(model: DeployedModel, points: Tensor, labels: Tensor, inside: Tensor, attack: str) -> dict[str, np.ndarray]:
-    log_probs, goal = model.log_probs(points).cpu(), GOALS.get(attack.partition("@")[2], MISCLASSIFICATION)
-    lead = torch.minimum(rival_margin(log_probs, labels), goal.lead(log_probs, labels)).nan_to_num(torch.inf).numpy()
+    """With no ``attack`` they are clean samples, which count against the model also if it rejects them."""
+    log_probs, excess = (part.cpu() for part in model.answers(points))
+    goal = GOALS.get(attack.partition("@")[2], MISCLASSIFICATION)
+    wrong = torch.minimum(rival_margin(log_probs, labels), goal.lead(log_probs, labels)).nan_to_num(torch.inf)
+    lead = (wrong.fmin(-excess) if attack else wrong.fmax(excess)).numpy()
     status = np.select([~inside.numpy() | (lead <= -BORDER), lead < BORDER], ["false", "borderline"], "holds")
     return {"status": status, "lead": lead}

@@ -34,7 +34,7 @@ Checked = tuple[ScoreRecord, list[pd.DataFrame]]
 
 def check_scores(store: Store, listed: dict[str, Any], model: DeployedModel, grid: ThreatGrid) -> Checked:
     """A claim is a score that an attack moved at some ε. Its ``lead`` is how much further the witness moves it."""
-    scores, witnesses = keys.of_scores(listed["key"])
+    scores, witnesses = keys.of_scores(listed["key"], grid.domain.recorded())
     evidence = store.require(witnesses, listed["evidence"])
     card, arrays = evidence.card, {name: tensor.numpy() for name, tensor in evidence.tensors.items()}
     record = ScoreRecord.unpacked(listed["name"], listed["seed"], card, arrays)

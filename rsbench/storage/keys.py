@@ -57,9 +57,9 @@ def external_model(source: str, examined: Examined) -> str:
     return digest([source, examined.weights, examined.behaviour, examined.found])
 
 
-def subject(model: str, images: str, draws: int | None) -> str:
-    """A model and a shard. Whatever any attack has found for the two stays true, whatever its settings were."""
-    return digest([_JUDGE, model, images, draws])
+def subject(model: str, images: str, draws: int | None, domain: Mapping[str, Any] = {}) -> str:
+    """A model and a shard in a domain. What any attack has found for them stays true, whatever its settings were."""
+    return digest([_JUDGE, model, images, draws, *[domain] * bool(domain)])
 
 
 def of_subject(kind: str, subject: str, norm: str, seed: int) -> str:
@@ -95,8 +95,9 @@ def attacked_scores(
     return digest([_SCORES, draws, aim, _SCORE_ATTACK, effort, *where, *what])
 
 
-def of_scores(model: str) -> tuple[str, str]:
+def of_scores(model: str, domain: Mapping[str, Any] = {}) -> tuple[str, str]:
     """The namespaces of a model's uncertainty scores, and of the witnesses of the attacks on them."""
+    model = digest([model, domain]) if domain else model
     return f"{SCORES}/{model}", f"{SCORES}/{model}/{WITNESSES}"
 
 

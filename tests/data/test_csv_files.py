@@ -112,7 +112,9 @@ def test_every_stage_on_a_table_whose_rows_may_leave_the_training_range(wine, cl
     files = Path("runs/wine/store/witnesses").rglob("*.json")
     assert any((store.get(file.parent.absolute(), file.stem).tensors["points"] < -0.05).any() for file in files)
     assert "none false" in cli("verify", "--out", "runs/wine")
-    assert "images only" in cli("attack", "--out", "runs/wine", "--attack", "art:FastGradientMethod", status=2)
+    cli("attack", "--out", "runs/wine", "--attack", "art:FastGradientMethod")
+    rows = pd.read_csv("runs/wine/accuracy.csv").groupby("attack")["correct"].agg(list)
+    assert rows["art:FastGradientMethod"] == rows["fgsm"]
 
 
 @pytest.mark.parametrize("kind", ["uniform", "asymmetric"])

@@ -45,7 +45,7 @@ def test_resize_and_crop_give_torchvisions_pixels():
     assert torch.equal(test.images(), torch.stack([usual(Image.open(f"val/{path}")) for path in paths(test)]))
     with pytest.raises(InputError, match="black borders"):
         resized_and_cropped([10], [12], None)
-    with pytest.raises(InputError, match="--input-size"):
+    with pytest.raises(InputError, match="`input_size`"):
         rsbench.attack(resize=32)
 
 

@@ -116,7 +116,7 @@ def test_size_and_rgb_act_inside_the_threat(net, digits):
     assert correct(rsbench.evaluate(Large(), *digits, input_size=24, **settings)) == correct(
         rsbench.evaluate(net, *digits, **settings)
     )
-    with pytest.raises(InputError, match="--input-size"):
+    with pytest.raises(InputError, match="`input_size`"):
         rsbench.evaluate(Large(), *digits, 0)
 
 
@@ -170,8 +170,8 @@ def test_beliefs_in_the_authors_own_order_are_audited(trained_run, digits, caplo
     [
         ({"output": "alpha"}, "pre-evidence"),
         ({"output": "probs"}, r"must lie in \[0, 1\]"),
-        ({"output": "belief"}, "need --focal-sets"),
-        ({"output": "dirichlet"}, "--output cannot be"),
+        ({"output": "belief"}, "need `focal_sets`"),
+        ({"output": "dirichlet"}, "`output` cannot be"),
         ({"threshold": 0.3}, "one output"),
         ({"loss": lambda outputs: outputs}, r"loss\(outputs, labels\)"),
     ],

@@ -37,7 +37,7 @@ def test_every_form_of_output_gives_the_worst_case_of_logits(net, digits, after)
 
 def test_ambiguous_outputs_need_a_key(net, digits):
     model = Around(net, after=lambda z: {"aux": -z, "main": z})
-    with pytest.raises(InputError, match="--output-key"):
+    with pytest.raises(InputError, match="`output_key`"):
         rsbench.evaluate(model, *digits, 0)
     assert correct(rsbench.evaluate(model, *digits, 0, output_key="main"))[0] > 90
 
@@ -115,7 +115,7 @@ def test_odd_sizes_work_and_keep_their_order(classes, shape, n, norm):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda x, y: ((x - 0.31) / 0.35, y), "from -0.8857 to 1.971.*--mean"),
+        (lambda x, y: ((x - 0.31) / 0.35, y), "from -0.8857 to 1.971.*`mean`"),
         (lambda x, y: (x * 255, y), "from 0 to 255.*Divide by 255"),
         (lambda x, y: (x, y + 1), r"\(100, 10\).*\(100, 11\)"),
         (lambda x, y: (x.repeat(1, 3, 1, 1), y), r"\(3, 8, 8\).*\[6, 1, 3, 3\]"),

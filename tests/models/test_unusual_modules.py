@@ -88,7 +88,7 @@ def test_the_logarithm_of_a_saturated_softmax_is_repaired():
 def test_features_beside_one_logit_are_not_taken_for_class_scores():
     net, x, y = linear_problem(2)
     model = Around(net, after=lambda z: (z[:, 1] - z[:, 0], z.repeat(1, 4)))
-    with pytest.raises(InputError, match="--output-key"):
+    with pytest.raises(InputError, match="`output_key`"):
         attacked(model, x, y)
     assert correct(attacked(model, x, y, output_key="0")) == truth(net, x, y)
 
@@ -98,7 +98,7 @@ def test_a_guess_from_the_first_images_is_held_against_all():
     x[-1] = 0
     model = Around(nn.Flatten(), after=lambda v: v.amax(1, keepdim=True) * 1.2 - 0.2)
     y = (model(x)[:, 0] > 0).long()
-    with pytest.raises(InputError, match="--output logits"):
+    with pytest.raises(InputError, match="`output=logits`"):
         attacked(model, x, y)
     assert attacked(model, x, y, output="logits").clean["correct"][0] == 40
 

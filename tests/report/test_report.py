@@ -12,6 +12,7 @@ import pytest
 import torch
 from scipy import stats
 
+import rsbench
 from rsbench.report.paper.pairs import holm, paired_tests
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "a_b% & {c}|\\d"]
@@ -119,7 +120,29 @@ def test_folders_merge_as_seeds_or_as_rows_and_only_if_they_measured_the_same(pr
     ((name, clean),) = rows("a", "b")
     assert name == "mine" and clean.endswith("± 0.0")
     assert [name for name, _ in rows("a", "c")] == ["mine (a)", "mine (c)"]
-    for cause, flags in {"norm": ["--norm", "l2"], "ε grid": ["--eps", "0.2"], "test data": ["--limit", 9]}.items():
+    for cause, flags in {"linf ε grid": ["--eps", "0.2"], "test data": ["--limit", 9]}.items():
         cli(*project, *flags, "--out", "odd", "--forget")
         assert f"differ in the {cause}" in cli("report", "a", "odd", "--out", "refused", status=2)
     assert not Path("refused").exists() and "not a run folder" in cli("report", "paper", status=2)
+
+
+@pytest.mark.slow
+@pytest.mark.draws
+def test_a_report_of_two_norms_has_the_tables_for_a_paper_and_compiles(cli, trained_run):
+    shared = {"model": "cnn,rsnn,edl", "attack": "pgd", "effort": "quick", "queries": 5, "score": "entropy"}
+    for out, norm, eps in (("a", "linf", "0,8/255"), ("b", "l2", "0,0.5")):
+        shutil.copytree(trained_run, out)
+        (rsbench.run if out == "a" else rsbench.attack)(out=out, norm=norm, eps=eps, **shared)
+    cli("report", "a", "b", "--out", "paper", "--baseline", "rsnn", "--name", "edl=Ours & co")
+    tables = {file.stem: file.read_text(encoding="utf-8") for file in Path("paper/report").glob("*.tex")}
+    assert all(text in tables["norms"] for text in ("RS-{}NN", r"Ours \& co", "8/255", "L2"))
+    assert "FPR95" in tables["ood_linf"] and {"audit_linf", "rejection_linf", "summary_l2"} <= tables.keys()
+    pairs = pd.read_csv("paper/report/pairs.csv")
+    assert len(pairs) == 8 and (pairs[["model", "other"]] == "rsnn").any(axis=1).all()
+    page = Path("a/report.html").read_text(encoding="utf-8")
+    assert page.index("<table") < page.index("<img") < page.index(">Verdicts</h2>")
+    assert Path("a/figures/worst_case.pdf").exists()
+    assert "Did you mean 'rsnn'" in cli("report", "a", "--baseline", "rsn", status=2)
+    if not shutil.which("pdflatex"):
+        pytest.skip("no pdflatex")
+    subprocess.run(["pdflatex", "-halt-on-error", "report.tex"], cwd="paper/report", check=True, capture_output=True)

@@ -139,7 +139,7 @@ def test_select_lists_the_unclear_images_of_a_folder_once_each(cli, trained_run,
     ).sum() >= 3
     listed = [line for line in cli("predict", "new", "--out", "out", "--select", 65).splitlines() if line in images]
     assert sorted(listed) == sorted(images)
-    assert "there are 65 images" in cli("predict", "new", "--out", "out", "--select", 66, status=2)
+    assert "there are 65 samples" in cli("predict", "new", "--out", "out", "--select", 66, status=2)
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ def test_dense_layers_go_on_any_backbone():
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"pretrained": False}, "--pretrained"), ({"augment": "shift"}, "rules out --augment")]
+    ("change", "cause"), [({"pretrained": False}, "`pretrained`"), ({"augment": "shift"}, "rules out `augment`")]
 )
 def test_what_cannot_go_with_it_is_refused(change, cause):
     with pytest.raises(InputError, match=cause):

@@ -65,7 +65,7 @@ def test_a_setting_that_takes_a_list_needs_a_list_of_lists(settings, choices):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"epochs": [1, 0]}, "--epochs cannot be 0"),
+        ({"epochs": [1, 0]}, "`epochs` cannot be 0"),
         ({"epochs": [1, 1]}, "twice"),
         ({"options": {"rsnn": {"alpha": [1, -1]}}}, "alpha cannot be -1"),
         ({"options": {"rsnn": {"alpha": []}}}, "combinations"),

@@ -91,7 +91,7 @@ def test_what_lacks_its_data_is_skipped_with_the_reason(net, digits):
     assert "error_auroc:mahalanobis" in values(rsbench.uncertainty(net, x[:50], y[:50], 0, train=(x[50:], y[50:])))
     with pytest.raises(rsbench.InputError, match="never fitted on test data"):
         rsbench.uncertainty(net, x, y, 0, validation=(x, y))
-    with pytest.raises(rsbench.InputError, match="No --score applies"):
+    with pytest.raises(rsbench.InputError, match="No `score` applies"):
         rsbench.uncertainty(net, x, y, 0, score="vacuity")
 
 

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.adaptive import phases
+from rsbench.attacks.adaptive.acceptance import seek_acceptance
 from rsbench.attacks.adaptive.rivals import nearest_rivals
 from rsbench.attacks.adaptive.scheduler import SCHEDULES, BudgetScheduler, Schedule
 from rsbench.attacks.adaptive.state import MAX_RIVALS, SearchState
+from rsbench.attacks.adaptive.subsets import search_subsets
 from rsbench.attacks.context import AttackConfig, AttackContext
 from rsbench.attacks.select_repair import Selection, applied, select_repairs
+from rsbench.attacks.square import as_images
 
 _STRIDE = 4  # a descent skips this part of the levels left: a try that fails costs about four that succeed
 
@@ -41,8 +44,12 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
             # Square is for where the gradients fail, and would learn nothing of the model from altered values.
             searches = repair is selection.exact or not selection.exact
             _cascade(state, schedule if searches else replace(schedule, square=0, probe=0), rows)
+        if context.oracle.rule and repair is selection.repairs[0] and not repair.blind:
+            seek_acceptance(state, *schedule.acceptance)
         if repair is selection.repairs[0] or (context.judge.level < before).any():
             applied(context, repair)
+    if repairs[0].blind and as_images(context.x).shape[2] == 1:
+        search_subsets(context, schedule.subsets)
     context.flush(final=True)
     context.counter.flags.get("untried_rivals", context.rows < 0).logical_and_(context.judge.level > 0)
 

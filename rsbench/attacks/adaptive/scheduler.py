@@ -50,22 +50,28 @@ class Schedule:
     """A phase stops after this many turns in which no unbroken sample was close enough for it to succeed."""
     rivals: int = 1000
     """Among over ten classes, the most rivals of a sample whose distance is measured."""
+    subsets: int = 2000
+    """Queries of the last search, for rows and signals of a model that has no gradient."""
+    acceptance: tuple[int, int] = (3, 40)
+    """The rivals, and the steps towards each, of the last phase for a model that may abstain."""
 
     def for_noise(self) -> "Schedule":
         """Against a defence's strong noise, Square only fits the few draws that it sees. Long runs average it out."""
-        longer = {"untargeted": 3 * self.untargeted, "polish": 2 * self.polish}
-        return replace(self, square=0, shrink=0, budget=self.budget // 2, reward=self.reward // 2, **longer)
+        longer = replace(self, untargeted=3 * self.untargeted, polish=2 * self.polish)
+        return replace(longer, square=0, shrink=0, budget=self.budget // 2, reward=self.reward // 2)
 
 
 SCHEDULES: dict[Effort, Schedule] = {
     "quick": Schedule(
-        scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05, rivals=100
+        scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05, rivals=100,
+        subsets=300, acceptance=(2, 20),
     ),
     "standard": Schedule(),
     "thorough": Schedule(
-        20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4, rivals=50_000
+        20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4, rivals=50_000,
+        subsets=10_000, acceptance=(9, 100),
     ),
-}
+}  # fmt: skip
 
 
 class _Phase(NamedTuple):

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.counter import QueryCounter
+from rsbench.attacks.libraries.frame import UnitFrame
 from rsbench.attacks.losses import cross_entropy
 from rsbench.attacks.threats import Threat
 from rsbench.core.compute import is_out_of_memory
@@ -37,13 +38,14 @@ class CountedModule(nn.Module):
         super().__init__()
         self.context, self.read = context, read
         self.n_classes = max(context.oracle.model.n_classes, least_classes)
-        self.crop: tuple[Any, ...] = (...,)
+        self.restored: Callable[[Tensor], Tensor] = lambda x: x
+        """From what a library sends to what the model takes."""
         self.anchor = nn.Parameter(context.x.new_zeros(()), requires_grad=False)  # tells libraries the device
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
         # HopSkipJump sends float64, and ART knows no MPS, so there it works on the CPU.
-        return _Counted.apply(x[self.crop].to(self.context.x.dtype).to(self.context.x.device), self).to(x.device)
+        return _Counted.apply(self.restored(x.to(self.context.x.dtype).to(self.context.x.device)), self).to(x.device)
 
     def scores(self, x: Tensor) -> Tensor:
         oracle = self.context.oracle
@@ -153,11 +155,13 @@ Proposer = Callable[[CountedModule, float, Tensor, Tensor, int], Tensor]
 
 def sweep(context: AttackContext, call: LibraryCall, propose: Proposer, bounded: bool) -> None:
     """Up the grid, on the unbroken samples. An attack that takes no ε runs once, and its points serve every ball."""
-    height, width = context.x.shape[2:]
+    frame = UnitFrame(context.x, context.grid)
+    height, width = frame.shown(context.x[:1]).shape[2:]
     module = CountedModule(context, context.oracle.model.log_probs, _PADDED_CLASSES)
-    module.crop = ..., slice(height), slice(width)
+    module.restored = lambda images: frame.restored(images[..., :height, :width])
 
     def run(eps: float, x: Tensor, labels: Tensor) -> tuple[Tensor]:
+        x = frame.shown(x)
         if call.name in _NEED_SQUARE_IMAGES:
             side = max(height, width)
             if context.grid.norm.order == 2:  # their patterns do not fit small odd sides, and are NaN on tiny ones
@@ -165,7 +169,9 @@ def sweep(context: AttackContext, call: LibraryCall, propose: Proposer, bounded:
             x = F.pad(x, (0, side - width, 0, side - height))
         try:
             with isolated(context) as seed, contextlib.redirect_stdout(io.StringIO()):
-                return (propose(module, eps, x.clone(), labels.clone(), seed).detach().to(x)[module.crop],)
+                return (
+                    module.restored(propose(module, eps / frame.scale, x.clone(), labels.clone(), seed).detach().to(x)),
+                )
         except Exception as error:
             if is_out_of_memory(error):
                 raise

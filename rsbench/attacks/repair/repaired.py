@@ -148,6 +148,9 @@ class Repaired(Classifier):
     def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
         return self.model.loss(self.original_outputs(raw), labels)
 
+    def uncertainty(self, raw: Tensor) -> dict[str, Tensor]:
+        return self.model.uncertainty(self.original_outputs(raw))
+
     def class_scores(self, raw: Tensor) -> Tensor:
         scores = raw[..., -self.n_classes :]
         return scores.mean(1) if self.random else scores

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import ClassVar, Self
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from rsbench.core.compute import as_float64
 from rsbench.core.domain import TOLERANCE, Domain
 
 _ROUNDING = 2e-5  # relative; of a length that is summed over many features in float32
+_RANGE_IN_EPS = 32  # taken for the range of an unbounded feature; that of a pixel is as many times 8/255
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,11 @@ class Threat(ABC):
         trial[window] = self.random_corner(generator)[window]
         return self.project(trial)
 
+    @cached_property
+    def limits(self) -> tuple[Any, Any]:
+        """The domain's (low, high), which broadcast against the batch."""
+        return self.domain.limits(self.origin)
+
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return replace(self, origin=self.origin[rows], radius=self.radius[rows])
 
@@ -94,11 +101,12 @@ class ThreatGrid:
 
     def widest(self, shape: tuple[int, ...]) -> float:
         """The ε at which a ball holds the whole domain."""
-        return float(self.norm.distance(self.domain.span(shape)[None]))
+        unbounded = _RANGE_IN_EPS * float(self.eps[-1]) if self.domain.own_units else 1.0
+        return float(self.norm.distance(self.domain.span(shape, unbounded)[None]))
 
     def around(self, x: Tensor, levels: Tensor | int = -1) -> Threat:
         radii = x.new_tensor([*map(float, self.eps)])[levels].expand(len(x))
-        return self.norm(x, per_sample(radii, x), self.domain.like(x))
+        return self.norm(x, per_sample(radii, x), self.domain)
 
     def rounded_inward(self, points: Tensor, x: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
         """(the points, which are inside). One that is outside only by the rounding of its type moves towards ``x``."""
@@ -113,10 +121,10 @@ class ThreatGrid:
 
     def contains(self, points: Tensor, x: Tensor, levels: Tensor | int = -1) -> Tensor:
         """[B] bool, measured in float64. A point with a NaN is never inside."""
-        domain, distance = self.domain.like(x), self.norm.distance(as_float64(points) - as_float64(x))
+        distance = self.norm.distance(as_float64(points) - as_float64(x))
         radii = distance.new_tensor([*map(float, self.eps)])[torch.as_tensor(levels, device=distance.device)]
-        in_domain = (points.clamp(domain.low, domain.high) == points).flatten(1).all(1)
-        return in_domain & (distance <= radii + TOLERANCE).to(x.device)
+        in_domain = (points.clamp(*self.domain.limits(x)) == points).flatten(1).all(1)
+        return in_domain & (distance <= radii + TOLERANCE * (radii if self.domain.own_units else 1)).to(x.device)
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:

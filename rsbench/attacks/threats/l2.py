@@ -28,7 +28,7 @@ class L2(Threat):
         of it on a black background. Each round gives that length to the free pixels, and stays inside.
         """
         offset, tiny = points - self.origin, torch.finfo(points.dtype).tiny
-        room = self.domain.low - self.origin, self.domain.high - self.origin
+        room = self.limits[0] - self.origin, self.limits[1] - self.origin
         budget = (self.radius * (1 - TOLERANCE)).square()  # leaves room for rounding in the sums
         scale = (budget / squared_length(offset).clamp_min(tiny)).sqrt().clamp_max(1)
         for _ in range(_PROJECTION_ROUNDS):
@@ -37,10 +37,10 @@ class L2(Threat):
             stuck = clamped != moved
             left = (budget - squared_length(clamped * stuck)).relu()
             scale = (left / squared_length(offset * ~stuck).clamp_min(tiny)).sqrt().clamp(scale, scale**0)
-        return torch.addcmul(self.origin, offset, scale).clamp_(self.domain.low, self.domain.high)
+        return torch.addcmul(self.origin, offset, scale).clamp_(*self.limits)
 
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
-        blocked = torch.where(gradient > 0, points >= self.domain.high, points <= self.domain.low)
+        blocked = torch.where(gradient > 0, points >= self.limits[1], points <= self.limits[0])
         return unit_length(gradient.masked_fill(blocked, 0))
 
     def random_point(self, generator: torch.Generator) -> Tensor:

@@ -28,7 +28,7 @@ class Linf(Threat):
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:
         low, high = self.origin - self.radius, self.origin + self.radius
-        return low.clamp_min_(self.domain.low), high.clamp_max_(self.domain.high)
+        return low.clamp_min_(self.limits[0]), high.clamp_max_(self.limits[1])
 
     def project(self, points: Tensor) -> Tensor:
         return torch.clamp(points, *self.bounds)

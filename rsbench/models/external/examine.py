@@ -17,6 +17,7 @@ from rsbench.core.compute import full_precision, is_out_of_memory
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, summary
 from rsbench.core.seeds import make_generator, seeded
+from rsbench.models.external.abstention import add_score_and_rule
 from rsbench.models.external.modes import buffer_restorer, to_eval
 from rsbench.models.external.readouts import check_reading, readout_for
 from rsbench.models.external.spec import InputAdapter, Loss, ModelSpec
@@ -73,6 +74,8 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         if loss:
             probes["loss"] = loss(outputs, torch.arange(len(batch)).to(batch.device) % model.n_classes)
             behaviour = digest([behaviour, probes["loss"]])
+        model.is_black_box = getattr(module, "is_black_box", False)
+        add_score_and_rule(model, spec, sample)
         reset()
     found = {
         "outputs": words,
@@ -117,7 +120,9 @@ def _notes(
         yield "its outputs depend on the rest of the batch, so each sample is judged alone. Its accuracy may fall."
     if not found["repeatable"]:
         yield "it has a generator or a state of its own that no seed resets, so its results will not repeat or verify."
-    if error:
+    if getattr(module, "is_black_box", False):
+        yield "it runs outside PyTorch, so it is attacked as a black box. Gradient attacks stand still on it."
+    elif error:
         yield (
             f"PyTorch gives no gradient of its outputs ({error}), so gradient attacks stand still. Only adaptive looks "
             "for one inside. If that is not meant, mend it or try --device cpu."
@@ -141,15 +146,15 @@ def _one_of_ours(model: Classifier, spec: ModelSpec, noise: Tensor, weights: str
 
 def _fed(module: nn.Module, spec: ModelSpec, batch: Tensor, n_classes: int) -> tuple[Wrapped, Tensor]:
     """(the model, its outputs). One that fails on grey images gets them as RGB."""
-    channels = batch.shape[1]
-    model = Wrapped(module, InputAdapter(spec, channels).to(batch.device), spec.output_key)
+    shape = tuple(batch.shape[1:])
+    model = Wrapped(module, InputAdapter(spec, shape).to(batch.device), spec.output_key)
     model.may_be_binary = n_classes == 2
     try:
         return model, _first_outputs(model, batch, n_classes)
     except Unfit as as_grey:
-        if channels != 1 or model.adapter.to_rgb:
+        if shape[0] != 1 or spec.is_array or model.adapter.to_rgb:
             raise
-        model.adapter = InputAdapter(spec, channels, to_rgb=True).to(batch.device)
+        model.adapter = InputAdapter(spec, shape, to_rgb=True).to(batch.device)
         try:
             return model, _first_outputs(model, batch, n_classes)
         except Unfit:
@@ -204,9 +209,9 @@ def _first_outputs(model: Wrapped, batch: Tensor, n_classes: int) -> Tensor:
             model.one_at_a_time = True
             return _first_outputs(model, batch, n_classes)
         raise Unfit(
-            f"The model fails on the data's images, of shape {tuple(batch.shape[1:])} (C, H, W), in a batch of one "
-            f"({summary(error)}). It must take batches of any size. If it wants images of another size, give "
-            "--input-size, or for image files --resize and --crop."
+            f"The model fails on the data's inputs, of shape {tuple(model.adapter(batch).shape[1:])}, in a batch of "
+            f"one ({summary(error)}). It must take batches of any size. If it wants images of another size, give "
+            "--input-size, or for image files --resize and --crop. With --bounds, it gets an array as it was saved."
         ) from error
     if outputs.ndim != 2 or alone.shape != outputs[:1].shape:
         raise InputError(

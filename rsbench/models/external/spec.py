@@ -7,7 +7,9 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rsbench.core.code_digest import code_digest
 from rsbench.core.errors import InputError
+from rsbench.data.scale import Unscale
 from rsbench.models.backbones import Standardise
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -25,39 +27,59 @@ class ModelSpec:
     threshold: float | None = None
     input_size: tuple[int, ...] | None = None
     loss: Loss | None = None
+    is_array: bool | None = None
+    """Whether its inputs are no images, and are handed on as they are."""
+    scale: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """Of a table that it takes in the file's own units."""
+    reject_class: int | None = None
+    reject_above: float | None = None
+    reject_by: str | None = None
+    score: Callable[[Any], Any] | None = None
+    """The user's uncertainty [B], from whatever the module returns."""
+    score_name: str | None = None
 
     def recorded(self) -> dict[str, Any]:
         """For the manifest, and for the key of stored results, which a field that is not set must not change."""
         values = vars(self) | {"loss": getattr(self.loss, "__name__", type(self.loss).__name__) if self.loss else None}
+        values["score"] = self.score and code_digest(self.score)
         return {name: value for name, value in values.items() if value is not None or name in _ALWAYS_RECORDED}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """Without the loss, which decides no answer."""
-        return cls(**{field.name: record.get(field.name) for field in fields(cls) if field.name != "loss"})
+        """Without the two functions."""
+        return cls(
+            **{field.name: record.get(field.name) for field in fields(cls) if field.name not in ("loss", "score")}
+        )
 
 
 class InputAdapter(nn.Module):
     """Resizing, grey to RGB and standardising. They act inside the model, so ε bounds the data's own pixels."""
 
-    def __init__(self, spec: ModelSpec, channels: int, to_rgb: bool = False) -> None:
+    def __init__(self, spec: ModelSpec, shape: tuple[int, ...], to_rgb: bool = False) -> None:
         super().__init__()
-        self.to_rgb = channels == 1 and (to_rgb or 3 in (len(spec.mean or ()), len(spec.std or ())))
+        self.unscale = Unscale(*spec.scale) if spec.scale else nn.Identity()
+        channels, *others = (len(spec.scale[0]),) if spec.scale else shape
+        if spec.is_array and spec.input_size:
+            raise InputError("--input-size resizes images, and these inputs are none. Leave it out.")
+        self.to_rgb = (
+            not spec.is_array and channels == 1 and (to_rgb or 3 in (len(spec.mean or ()), len(spec.std or ())))
+        )
         self.size = spec.input_size and (spec.input_size[0], spec.input_size[-1])
         channels = 3 if self.to_rgb else channels
         for flag, values in (("--mean", spec.mean), ("--std", spec.std)):
             if values and len(values) not in (1, channels):
                 raise InputError(
-                    f"{flag} has {len(values)} values for images with {channels} channels. Give 1 or {channels}."
+                    f"{flag} has {len(values)} values for inputs with {channels} channels. Give 1 or {channels}."
                 )
-            if values and max(values) > 2:
+            if values and max(values) > 2 and not spec.is_array:
                 raise InputError(
                     f"{flag} {max(values):g} looks like grey levels, but pixels are in [0, 1]. Divide it by 255."
                 )
         scaled = spec.mean or spec.std
-        self.standardise = Standardise(spec.mean or [0.0], spec.std or [1.0]) if scaled else nn.Identity()
+        self.standardise = Standardise(spec.mean or [0.0], spec.std or [1.0], len(others)) if scaled else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self.unscale(x)
         if self.size and self.size != x.shape[2:]:
             x = F.interpolate(x, self.size, mode="bilinear", antialias=x.shape[2] > self.size[0])
         return self.standardise(x.repeat(1, 3, 1, 1) if self.to_rgb else x)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rsbench.core.classifier import Classifier, SampledClassifier, WithReadout, deployed_draws
+from rsbench.core.classifier import Classifier, SampledClassifier, deployed_draws
 from rsbench.core.compute import full_precision
 from rsbench.core.draws import depends_on_neighbours, noise_of, over_draws
 from rsbench.core.errors import InputError, unknown
@@ -17,10 +17,11 @@ from rsbench.core.seeds import forked_globals, seed_globals
 from rsbench.models.external.spec import InputAdapter, Loss
 
 
-class Wrapped(WithReadout):
+class Wrapped(Classifier):
     """Raw outputs are the module's own, [B, W], in at least float32. `examine` finds out how to read them."""
 
     is_external = True
+    readout: Classifier
     one_at_a_time = False
     """Whether the module takes only batches of one."""
     may_be_binary = False
@@ -29,6 +30,8 @@ class Wrapped(WithReadout):
     workaround: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Without which PyTorch cannot give its gradient."""
     check_outputs: Callable[[Tensor], object]
+    own_score: tuple[str, Callable[[Any], Any]] | None = None
+    """Its name, and how it is read from what the module returns. It is then the last column of the raw outputs."""
 
     def __init__(self, module: nn.Module, adapter: InputAdapter, output_key: str | None) -> None:
         super().__init__()
@@ -53,11 +56,33 @@ class Wrapped(WithReadout):
         # A copy, since some modules normalise in place. Only the copy is rounded for a half-precision model.
         given = self.module(self.adapter(x).to(self.input_dtype, copy=True))
         outputs = _pick(given, self.output_key, len(x), self.may_be_binary)
-        return outputs.reshape(len(x), -1) if outputs.ndim < 2 and not outputs.numel() % len(x) else outputs
+        outputs = outputs.reshape(len(x), -1) if outputs.ndim < 2 and not outputs.numel() % len(x) else outputs
+        if not self.own_score:
+            return outputs
+        score = torch.as_tensor(self.own_score[1](given)).to(outputs.device)
+        if score.numel() != len(x):
+            raise InputError(f"The score must be one value for each of {len(x)} samples, not {(*score.shape,)}.")
+        return torch.cat([outputs, score.reshape(-1, 1)], dim=1)
+
+    def main(self, raw: Tensor) -> Tensor:
+        """Without the column of its own score."""
+        return raw[..., :-1] if self.own_score else raw
+
+    def log_probs(self, raw: Tensor) -> Tensor:
+        return self.readout.log_probs(self.main(raw))
+
+    def class_scores(self, raw: Tensor) -> Tensor:
+        return self.readout.class_scores(self.main(raw))
+
+    def nonconformity(self, raw: Tensor) -> dict[str, Tensor]:
+        return self.readout.nonconformity(self.main(raw))
+
+    def uncertainty(self, raw: Tensor) -> dict[str, Tensor]:
+        return ({self.own_score[0]: raw[:, -1]} if self.own_score else {}) | self.readout.uncertainty(self.main(raw))
 
     def check_clean(self, x: Tensor, raw: Tensor) -> None:
         """What was guessed from a few images must hold for all."""
-        self.check_outputs(raw.flatten(0, -2))
+        self.check_outputs(self.main(raw).flatten(0, -2))
         by_brightness = x.flatten(1).mean(1).argsort()[torch.linspace(0, len(x) - 1, min(len(x), 4)).long()]
         if not self.depends_on_batch and len(x) > 1 and depends_on_batch(self, x[by_brightness]):
             raise InputError(
@@ -66,7 +91,7 @@ class Wrapped(WithReadout):
             )
 
     def loss(self, raw: Tensor, labels: Tensor) -> Tensor:
-        return (self._loss or self.readout.loss)(raw, labels)
+        return (self._loss or self.readout.loss)(self.main(raw), labels)
 
 
 class RandomWrapped(Wrapped, SampledClassifier):
@@ -90,7 +115,7 @@ class RandomWrapped(Wrapped, SampledClassifier):
         self.depends_on_batch, self.draws_as_copies = noise != "shared", noise == "independent"
 
     def log_probs(self, raw: Tensor) -> Tensor:
-        each = self.readout.log_probs(raw.flatten(0, 1)).unflatten(0, raw.shape[:2])
+        each = super().log_probs(raw.flatten(0, 1)).unflatten(0, raw.shape[:2])
         return each.logsumexp(1) - math.log(raw.shape[1])
 
     def class_scores(self, raw: Tensor) -> Tensor:
@@ -119,10 +144,8 @@ def _mean(values: Tensor, raw: Tensor) -> Tensor:
     return values.unflatten(0, raw.shape[:2]).mean(1)
 
 
-def _pick(output: Any, key: str | None, count: int, may_be_binary: bool) -> Tensor:
-    """The class scores among whatever the module returns."""
-    if isinstance(output, Tensor):
-        return output
+def named_tensors(output: Any) -> dict[str, Tensor]:
+    """Among whatever the module returns, if that is more than a tensor."""
     if isinstance(output, Mapping):
         parts = {str(name): value for name, value in output.items()}
     elif isinstance(output, tuple | list):
@@ -131,8 +154,14 @@ def _pick(output: Any, key: str | None, count: int, may_be_binary: bool) -> Tens
     else:
         names = *getattr(output, "__dict__", ()), "logits"
         parts = {name: getattr(output, name) for name in names if hasattr(output, name)}
-    tensors = {name: value for name, value in parts.items() if isinstance(value, Tensor)}
-    if not tensors:
+    return {name: value for name, value in parts.items() if isinstance(value, Tensor)}
+
+
+def _pick(output: Any, key: str | None, count: int, may_be_binary: bool) -> Tensor:
+    """The class scores."""
+    if isinstance(output, Tensor):
+        return output
+    if not (tensors := named_tensors(output)):
         raise InputError(f"The model returns a {type(output).__name__} with no tensor in it. Return the logits.")
     if key is not None:
         if key not in tensors:

@@ -8,12 +8,14 @@ import torch
 from PIL import Image
 
 from rsbench.attacks.ledger import WORST_CASE
+from rsbench.core.intervals import wilson
 from rsbench.report import figures
 from rsbench.report.audit import result_sentence
+from rsbench.report.layout import Callout, Cell, Picture, Section, Table, by_eps, cells, eps_title
 from rsbench.report.paper.data import Example, ReportData
-from rsbench.report.paper.layout import Callout, Cell, Picture, Section, Table, by_eps, eps_title
 from rsbench.report.paper.pairs import LEVEL
-from rsbench.report.tables import NORM_NAMES, attack_order
+from rsbench.report.results import outcome_shares
+from rsbench.report.tables import NORM_NAMES, attack_order, eps_label
 
 _SHOWN_SIDE = 96  # pixels
 _SEVERITY = ("masked", "weak-attack", "inconclusive", "no-evidence")
@@ -25,16 +27,28 @@ def verdicts(data: ReportData) -> Iterator[Section]:
         if data.stage("attack"):
             yield Section("Verdicts", ["No model was audited for gradient masking. 'rsbench audit' does that."])
         return
-    findings = []
+    findings, rows = [], []
     table = table.assign(severity=table["verdict"].map(_SEVERITY.index)).sort_values(["severity", "model", "seed"])
     for row in table.itertuples():
         lines = [*([result_sentence(row)] if pd.notna(row.reported_accuracy) else []), row.explanation, row.remedy]
-        seed = f", seed {row.seed}" * (table["seed"].nunique() > 1)
-        findings.append(Callout(row.model + seed, row.verdict, lines))
+        name, shown = row.model + f", seed {row.seed}" * (table["seed"].nunique() > 1), ["", "", ""]
+        if row.verdict != "no-evidence":
+            findings.append(Callout(name, row.verdict, lines))
+        if pd.notna(row.reported_accuracy):
+            low, high = wilson(round(row.corrected_accuracy * row.n), row.n)
+            shown = [
+                f"{100 * row.reported_accuracy:.1f}",
+                f"{100 * row.corrected_accuracy:.1f}",
+                f"{100 * low:.1f} to {100 * high:.1f}",
+            ]
+        cause = row.cause if isinstance(row.cause, str) else ""
+        rows.append([*map(Cell, (name, row.verdict, cause, eps_label(row.eps), *shown))])
+    header = ["Model", "Verdict", "Cause", "ε", "PGD", "Corrected", "95% interval"]
+    caption = f"The audit on {table['n'].max()} samples, at the ε where PGD is most wrong. Accuracies are in %."
     intro = (
         "Can the accuracy that PGD reports be believed? An attack bounds robust accuracy from above, and proves none."
     )
-    yield Section("Verdicts", [intro], findings, notes=data.notes("audit"))
+    yield Section("Verdicts", [intro], findings, [Table("audit", caption, header, rows, 3)], notes=data.notes("audit"))
 
 
 def curves(data: ReportData) -> Iterator[Section]:
@@ -74,6 +88,7 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
             f" Superscripts number the models that it beats in a paired test (p < {LEVEL}, Holm-adjusted over "
             f"{len(pairs)} comparisons); bold beats all."
         )
+        caption += f" Only {data.called(data.baseline)} is tested against the others." if data.baseline else ""
     if pairs["p_seeds"].isna().any():
         caption += " Where a model was trained once, a mark holds for these weights, not for the method."
     every = by_eps(accuracy, ["model", "attack"], "accuracy")
@@ -83,6 +98,9 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
         Table("worst_case", caption, ["Model", *titles], rows),
         Table("attacks", f"Accuracy under each attack, {setting}", ["Model", "Attack", *titles], listed, 2, True),
     ]
+    if len(rejection := data.table("rejection")):
+        shares, words = outcome_shares(rejection), f"What becomes of the samples of a model that may abstain, {setting}"
+        tables.append(Table("abstention", words, ["Model", "Outcome", *titles], cells(shares), 2))
     unfair = pairs[pairs["note"] != ""].drop_duplicates(["model", "other"])
     spared = [f"{row.model} is not ranked above {row.other}: {row.note}." for row in unfair.itertuples()]
     yield Section("Comparison", tables=tables, notes=[*spared, *data.notes("attack")])
@@ -90,7 +108,11 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
 
 def examples(data: ReportData) -> Iterator[Section]:
     pictures = [
-        Picture(f"example_{k}", f"{one.model}: a {one.label}, broken by {one.attack} at ε = {one.eps:.4g}", _strip(one))
+        Picture(
+            f"example_{k}",
+            f"{data.called(one.model)}: a {one.label}, broken by {one.attack} at ε = {eps_label(one.eps)}",
+            _strip(one),
+        )
         for k, one in enumerate(one for source in data.sources for one in source.examples)
     ]
     if pictures:

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from rsbench.report.layout import Cell, Section, Table, by_eps, cells, eps_title, over_seeds
 from rsbench.report.paper.data import ReportData
-from rsbench.report.paper.layout import Cell, Section, Table, by_eps, cells, eps_title, over_seeds
 from rsbench.report.uncertainty_text import headline
 
 _LISTED_SETS = 30
@@ -19,6 +19,10 @@ _CALIBRATION = {
     "brier": "Brier",
     "coverage:probability": "Coverage",
     "set_size:probability": "Set size",
+}
+_BY_EPS = {
+    "errors": ("error_auroc", "AUROC in % for telling wrong answers from right, when the attacker changes no answer"),
+    "rejection": ("wrong_accepted", "Test samples that are wrong and accepted, in %, when the attacker aims at that"),
 }
 _FIGURES = {
     "uncertainty_ood_by_eps": "OoD detection under attack.",
@@ -49,18 +53,29 @@ def uncertainty(data: ReportData) -> Iterator[Section]:
     clean = clean[[name for name in _CALIBRATION if name in clean]].fillna("")
     header = ["Model", *clean.columns.map(_CALIBRATION)]
     tables = [Table("calibration", "Calibration and conformal sets on clean samples.", header, cells(clean))]
+    tables += [_detection(headline(ood[ood["eps"] == 0]))] if len(ood) else []
     for place, (name, rows) in enumerate(ood.groupby("ood") if len(ood) else (), 1):
         words = f"AUROC in % for telling {rows['n_out'].iloc[0]} samples of {name} from {rows['n_in'].iloc[0]} test "
         words += "samples, when the former are pushed towards confidence"
         tables += _by_score(f"ood_{place}", words, rows, "auroc")
-    errors = calibration[calibration["metric"].str.startswith("error_auroc:")].dropna(subset="value")
-    if len(errors):
-        errors = errors.assign(score=errors["metric"].str.partition(":")[2])
-        words = "AUROC in % for telling wrong answers from right, when the attacker changes no answer"
-        tables += _by_score("errors", words, errors, "value")
+    for name, (metric, words) in _BY_EPS.items():
+        if len(rows := calibration[calibration["metric"].str.startswith(f"{metric}:")].dropna(subset="value")):
+            tables += _by_score(name, words, rows.assign(score=rows["metric"].str.partition(":")[2]), "value")
     evidence = [f"{row.model} is {row.verdict}. {row.explanation}" for row in data.table("evidence").itertuples()]
     notes = [*evidence, *data.notes("uncertainty")]
     yield Section("Uncertainty", tables=tables, pictures=data.pictures(_FIGURES), notes=notes)
+
+
+def _detection(clean: pd.DataFrame) -> Table:
+    columns = {
+        f"{name}: {title}": over_seeds(rows, ["model", "score"], metric)
+        for name, rows in clean.groupby("ood")
+        for metric, title in (("auroc", "AUROC"), ("fpr95", "FPR95"))
+    }
+    caption = (
+        "OoD detection on clean samples, in %. FPR95 is the share of OoD samples accepted with 95% of the test samples."
+    )
+    return Table("ood", caption, ["Model", "Score", *columns], cells(pd.DataFrame(columns).fillna("")), 2)
 
 
 def _by_score(name: str, words: str, rows: pd.DataFrame, values: str) -> list[Table]:

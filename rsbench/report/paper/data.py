@@ -1,12 +1,13 @@
 """All that a report is made from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pandas as pd
 from torch import Tensor
 
-from rsbench.report.paper.layout import Picture
+from rsbench.report.layout import Picture
 
 
 class Example(NamedTuple):
@@ -33,14 +34,27 @@ class Source:
     focal_sets: dict[str, Any] | None = None
     examples: list[Example] = field(default_factory=list)
 
+    @property
+    def norm(self) -> str:
+        return next(stage["settings"]["norm"] for stage in self.stages.values() if "eps" in stage)
+
 
 @dataclass(frozen=True)
 class ReportData:
+    """Of the folders of one norm."""
+
     sources: list[Source]
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What each model is called."""
+    baseline: str | None = None
+
+    def called(self, model: str) -> str:
+        return self.names.get(model, model)
 
     def table(self, name: str) -> pd.DataFrame:
-        """Of all the folders; empty if none has it."""
-        return pd.concat([source.tables[name] for source in self.sources if name in source.tables] or [pd.DataFrame()])
+        """Of all the folders, with the models' display names; empty if none has it."""
+        parts = [source.tables[name] for source in self.sources if name in source.tables]
+        return pd.concat([part.assign(model=part["model"].map(self.called)) for part in parts] or [pd.DataFrame()])
 
     def stage(self, name: str) -> dict[str, Any] | None:
         """The first record of it. The folders agree on its data and threat."""

@@ -2,49 +2,25 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jinja2
 import pandas as pd
 
-from rsbench.report.paper import accuracy, background
+from rsbench.report.latex import latex, latex_table
+from rsbench.report.layout import Section
+from rsbench.report.paper import accuracy, background, overview
 from rsbench.report.paper.data import ReportData
-from rsbench.report.paper.layout import Cell, Section, Table
 from rsbench.report.paper.pairs import COLUMNS, paired_tests
-from rsbench.report.tables import COLLAPSED, as_text, csv_bytes
+from rsbench.report.tables import NORM_NAMES, as_text, csv_bytes
 
-_LATEX = str.maketrans(
-    {sign: f"\\{sign}" for sign in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}", "\n": " "}
-    | {"ε": r"$\varepsilon$", "∞": r"$_\infty$", "±": r"$\pm$"}
-)
 _NOT_FOR_PAPERS = "provenance"
-
-
-def latex(text: str) -> str:
-    return text.translate(_LATEX)
 
 
 def markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&#$~!])", r"\\\1", " ".join(text.split()))
-
-
-def _latex_cell(cell: Cell, has_mark: bool) -> str:
-    text = rf"\textbf{{{latex(cell.text)}}}" if cell.bold else latex(cell.text)
-    return text + (f" & $^{{{cell.mark}}}$" if has_mark else "")
-
-
-def _latex_table(table: Table) -> str:
-    marked = table.has_marks
-    columns = "l" * table.labels + ("r@{}l" if marked else "r") * (len(table.header) - table.labels)
-    header, *rows = (
-        " & ".join(_latex_cell(cell, marked and k >= table.labels) for k, cell in enumerate(row)) + r" \\"
-        for row in ([*map(Cell, table.header)], *table.rows)
-    )
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
 
 
 def _pairs(data: ReportData) -> pd.DataFrame:
@@ -52,10 +28,11 @@ def _pairs(data: ReportData) -> pd.DataFrame:
     if samples.empty:
         return pd.DataFrame(columns=COLUMNS)
     listed = pd.DataFrame([one for source in data.sources for one in source.stages.get("attack", {}).get("models", ())])
-    checkpoints = listed.groupby("name")["key"].nunique()
-    collapsed = set(clean.loc[clean["note"] == COLLAPSED, "model"])
+    checkpoints = listed.groupby(listed["name"].map(data.called))["key"].nunique()
+    collapsed = set(clean.loc[clean["note"] != "", "model"])  # or unfinished
     grid = sorted(data.table("accuracy")["eps"].unique())
-    return paired_tests(samples, grid, collapsed, set(checkpoints.index[checkpoints > 1]))
+    retrained = set(checkpoints.index[checkpoints > 1])
+    return paired_tests(samples, grid, collapsed, retrained, data.baseline and data.called(data.baseline))
 
 
 def _rendered(template: str, **values: Any) -> bytes:
@@ -71,19 +48,37 @@ def _rendered(template: str, **values: Any) -> bytes:
     return environment.get_template(template).render(**values).encode()
 
 
-def report_files(data: ReportData) -> dict[str, bytes]:
-    pairs = _pairs(data)
-    sections: Sequence[Section] = [
-        *accuracy.verdicts(data),
-        *accuracy.curves(data),
-        *accuracy.comparison(data, pairs),
-        *background.focal_sets(data),
-        *background.uncertainty(data),
-        *accuracy.examples(data),
-        *background.cost(data),
-        *background.provenance(data),
-    ]
-    title = f"Robustness on {list(data.sources[0].stages.values())[-1]['data']['name']}"
+def _sections(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
+    yield from overview.summary_section(data)
+    yield from accuracy.verdicts(data)
+    yield from accuracy.curves(data)
+    yield from accuracy.comparison(data, pairs)
+    yield from background.focal_sets(data)
+    yield from background.uncertainty(data)
+    yield from accuracy.examples(data)
+    yield from background.cost(data)
+    yield from background.provenance(data)
+
+
+def _under(norm: str, section: Section) -> Section:
+    """With titles and file names that tell it from the same section of another norm."""
+    return replace(
+        section,
+        title=f"{section.title}, {NORM_NAMES[norm]}",
+        tables=[replace(table, name=f"{table.name}_{norm}") for table in section.tables],
+        pictures=[picture._replace(name=f"{picture.name}_{norm}") for picture in section.pictures],
+    )
+
+
+def report_files(parts: Sequence[ReportData]) -> dict[str, bytes]:
+    """``parts`` has one for each norm."""
+    sections, tests = [*overview.norms(parts)], []
+    for data in parts:
+        found, norm, models = _pairs(data), data.sources[0].norm, {shown: name for name, shown in data.names.items()}
+        sections += [_under(norm, section) if len(parts) > 1 else section for section in _sections(data, found)]
+        tests.append(found.assign(**{side: found[side].map(models) for side in ("model", "other")}, norm=norm))
+    title = f"Robustness on {list(parts[0].sources[0].stages.values())[-1]['data']['name']}"
+    pairs = pd.concat([table for table in tests if len(table)] or tests)
     tables = [table for part in sections for table in part.tables if not table.name.startswith(_NOT_FOR_PAPERS)]
     pictures = [picture for part in sections for picture in part.pictures]
     files = {
@@ -92,6 +87,6 @@ def report_files(data: ReportData) -> dict[str, bytes]:
         "report/report.tex": _rendered("report.tex", title=title, tables=tables, pictures=pictures),
         "report/pairs.csv": csv_bytes(pairs.assign(other=pairs["other"].map(as_text))),
     }
-    files |= {f"report/{table.name}.tex": _latex_table(table).encode() for table in tables}
+    files |= {f"report/{table.name}.tex": latex_table(table).encode() for table in tables}
     files |= {f"report/{picture.name}.png": picture.png for picture in pictures}
     return files | {f"report/{picture.name}.pdf": picture.pdf for picture in pictures if picture.pdf}

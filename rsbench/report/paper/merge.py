@@ -1,7 +1,7 @@
 """``rsbench report``: reading run folders back, and merging those that measured the same thing."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 import pandas as pd
 
 from rsbench.config.sections import Execution
-from rsbench.core.errors import InputError, summary
+from rsbench.core.digest import digest
+from rsbench.core.errors import InputError, summary, unknown
+from rsbench.report.layout import display_name
 from rsbench.report.paper.data import Example, ReportData, Source
 from rsbench.report.paper.formats import report_files
 from rsbench.report.tables import read_table
@@ -21,23 +23,36 @@ from rsbench.storage.store import Store
 REPORTED = ("attack", "audit", "uncertainty")
 _TABLES = (
     *("accuracy", "samples", "clean", "cost", "verdicts", "audit/cost"),
-    *("ood", "calibration", "evidence", "uncertainty/cost"),
+    *("ood", "calibration", "evidence", "uncertainty/cost", "rejection"),
 )
 _SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
 _EXAMPLES = 3  # of each model
 
 
-def write_report(*folders: str | Path, out: str | Path | None = None, images: bool = True) -> Path:
-    """Write ``report.html`` and ``report/`` into ``out``, by default the only folder. Gives the former's path."""
+def write_report(
+    *folders: str | Path,
+    out: str | Path | None = None,
+    images: bool = True,
+    baseline: str | None = None,
+    names: Mapping[str, str] | None = None,
+) -> Path:
+    """Write ``report.html`` and ``report/`` into ``out``, by default the only folder. Gives the former's path.
+
+    Only ``baseline`` is tested against each other model, if it is given. ``names`` are what models are to be called.
+    """
     paths = [*dict.fromkeys(Path(folder).resolve() for folder in folders or [out or "runs/digits"])]
     if len(paths) > 1 and not out:
         raise InputError("A report of several run folders needs a place of its own. Give --out.")
     short = len({path.name for path in paths}) == len(paths)
     sources = [_read(path, path.name if short else str(path), images) for path in paths]
     _check_comparable(sources)
-    _tell_apart(sources)
+    by_norm = [[one for one in sources if one.norm == norm] for norm in dict.fromkeys(one.norm for one in sources)]
+    for group in by_norm:
+        _tell_apart(group)
+    shown = _display_names(sources, names or {}, baseline)
+    parts = [ReportData(group, shown, baseline) for group in by_norm]
     place = Path(out or (folders[0] if folders else "runs/digits"))
-    files = {place / name: content for name, content in report_files(ReportData(sources)).items()}
+    files = {place / name: content for name, content in report_files(parts).items()}
     write_atomically(files)
     for stale in set(place.glob("report/example_*.png")) - files.keys():
         stale.unlink()
@@ -92,9 +107,13 @@ def _check_comparable(sources: Sequence[Source]) -> None:
     seen: dict[str, tuple[str, Any]] = {}
     for source in sources:
         for name, stage in source.stages.items():
-            facts = {"shape and classes of the data": (stage["data"]["shape"], stage["data"]["classes"])}
+            facts: dict[str, Any] = {
+                "shape and classes of the data": (stage["data"]["shape"], stage["data"]["classes"])
+            }
             if name in REPORTED:
-                facts |= {"norm": stage["settings"]["norm"], f"ε grid of the {name} stage": stage["eps"]}
+                facts |= {"--bounds and --fixed": digest(stage["data"].get("domain"))}
+                facts |= {f"{stage['settings']['norm']} ε grid of the {name} stage": stage["eps"]}
+                facts |= {f"norm of the stages beside one in {source.norm}": stage["settings"]["norm"]}
                 facts |= {f"OoD set {ood}": value for ood, value in stage.get("ood", {}).items()}
                 facts[f"test data of the {name} stage (or --limit, or --shard-size)"] = stage["test"]
             for what, value in facts.items():
@@ -127,6 +146,17 @@ def _tell_apart(sources: Sequence[Source]) -> None:
             who = [*zip(source.tables[table]["model"], source.tables[table]["seed"], strict=True)]
             source.tables[table] = source.tables[table].loc[[one not in taken for one in who]]
             taken.update(who)
+
+
+def _display_names(sources: Sequence[Source], given: Mapping[str, str], baseline: str | None) -> dict[str, str]:
+    stages = (stage for source in sources for stage in source.stages.values())
+    known = {one["name"]: "checkpoint" in one for stage in stages for one in stage.get("models", ())}
+    for name in (name for name in (*given, baseline) if name is not None and name not in known):
+        raise unknown("model of these runs", name, known)
+    shown = {name: display_name(name) if is_ours else name for name, is_ours in known.items()} | dict(given)
+    if len({*filter(None, shown.values())}) < len(shown):
+        raise InputError("Each model needs a name of its own. Write it as --name MODEL=NAME.")
+    return shown
 
 
 def _recipe(stage: dict[str, Any], model: dict[str, Any]) -> list[Any]:

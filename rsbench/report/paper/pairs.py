@@ -11,8 +11,10 @@ LEVEL = 0.05
 COLUMNS = ["eps", "model", "other", "difference", "p_samples", "p_seeds", "p_adjusted", "better", "note"]
 
 
-def paired_tests(samples: pd.DataFrame, grid: list[float], collapsed: set[str], retrained: set[str]) -> pd.DataFrame:
-    """A row for each pair and ε, with the more accurate one as ``model``.
+def paired_tests(
+    samples: pd.DataFrame, grid: list[float], collapsed: set[str], retrained: set[str], baseline: str | None = None
+) -> pd.DataFrame:
+    """A row for each pair and ε, or for those with the ``baseline``, with the more accurate one as ``model``.
 
     A difference must hold over the samples and, if both models are among the ``retrained`` (several checkpoints),
     over those too. Holm's method adjusts for all the rows together.
@@ -27,6 +29,8 @@ def paired_tests(samples: pd.DataFrame, grid: list[float], collapsed: set[str], 
     for eps in grid:
         unbroken = {model: values > eps for model, values in broken_at.items()}
         for pair in combinations(sorted(unbroken.keys() - collapsed), 2):
+            if baseline not in (None, *pair):
+                continue
             model, other = sorted(pair, key=lambda name: -unbroken[name].mean())
             ours, theirs = unbroken[model], unbroken[other]
             over_seeds = _over_seeds(ours, theirs) if retrained.issuperset(pair) else np.nan

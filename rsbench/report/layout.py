@@ -6,7 +6,23 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from rsbench.report.tables import with_spread
+from rsbench.report.tables import eps_label, with_spread
+
+DISPLAY_NAMES = {
+    **{"cnn": "CNN", "rsnn": "RS-NN", "rsnn-mass": "RS-NN (mass)", "bnn": "BNN", "lb-bnn": "LB-BNN", "edl": "EDL"},
+    **{"ensemble": "Ensemble", "mc-dropout": "MC dropout", "epinet": "Epinet", "temperature": "Temperature scaling"},
+    **{"prior-net": "Prior network", "uaspl": "UASPL", "spl": "SPL", "edl-adaptive": "EDL (adaptive)"},
+    **{
+        "edl-prototype": "EDL (prototypes)",
+        "cnn-adv": "CNN (adv.)",
+        "rsnn-adv": "RS-NN (adv.)",
+        "edl-adv": "EDL (adv.)",
+    },
+}
+
+
+def display_name(model: str) -> str:
+    return DISPLAY_NAMES.get(model, model)
 
 
 class Cell(NamedTuple):
@@ -58,12 +74,12 @@ class Section:
 
 
 def eps_title(eps: float) -> str:
-    return f"ε = {eps:.4g}" if eps else "Clean"
+    return f"ε = {eps_label(eps)}" if eps else "Clean"
 
 
 def over_seeds(rows: pd.DataFrame, keys: list[str], values: str, scale: float = 100, digits: int = 1) -> pd.Series:
     """Text such as ``91.2 ± 0.4``."""
-    found = scale * rows.dropna(subset=values).groupby(keys)[values].agg(["mean", "std"])
+    found = scale * rows.dropna(subset=values).groupby(keys, observed=True)[values].agg(["mean", "std"])
     texts = [with_spread(mean, std, digits, " ± ") for mean, std in found.to_numpy()]
     return pd.Series(texts, found.index, dtype=object)
 

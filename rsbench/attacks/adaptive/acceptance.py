@@ -1,0 +1,42 @@
+"""The last phase for a model that may abstain: an answer must be wrong and accepted, and the two pull apart.
+
+Steps that follow whichever is unmet zigzag. This one climbs a blend of both, with a weight for each sample that
+moves towards the unmet one, as a Lagrange multiplier does.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.adaptive.state import SearchState
+from rsbench.attacks.ascent import cosine
+from rsbench.attacks.losses import Loss, Outputs
+
+_FIRST_CHANGE, _DECAY = 1.0, 0.9  # of the weight's logit, in each step
+
+
+def seek_acceptance(state: SearchState, rivals: int, steps: int) -> None:
+    """Down the grid, each sample at the largest ε that has not broken it."""
+    context = state.context
+    for level in reversed(range(len(context.grid))):
+        for rival in state.promising_rivals()[:rivals]:
+            rows = (context.judge.level == level + 1).nonzero()[:, 0]
+            if len(rows):
+                context.ascend(rows, torch.full_like(rows, level), context.x[rows], cosine(_blend(rival), steps))
+
+
+def _blend(rivals: Tensor) -> Loss:
+    logits, changes = (torch.full_like(rivals, start, dtype=torch.float32) for start in (0.0, _FIRST_CHANGE))
+
+    def loss(outputs: Outputs) -> Tensor:
+        aimed: Any = outputs.model
+        _, raw, labels, rows, _ = outputs
+        scores = aimed.model.class_scores(raw)
+        lead = (scores.gather(1, rivals[rows, None]) - scores.gather(1, labels[:, None]))[:, 0]
+        excess = aimed.rule.excess(aimed.model, raw, scores, rivals[rows])
+        logits[rows] += changes[rows] * ((lead < 0).float() - (excess > 0).float())
+        changes[rows] *= _DECAY
+        return logits[rows].sigmoid() * lead - (-logits[rows]).sigmoid() * excess
+
+    return loss

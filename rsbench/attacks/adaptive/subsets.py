@@ -1,0 +1,35 @@
+"""Random search for inputs that are no images, on models with no gradient, such as trees.
+
+Square changes one feature of a row at a time, whereas a tree's other leaf may lie beyond several thresholds at once.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.context import AttackContext
+from rsbench.attacks.threats import Threat
+from rsbench.attacks.threats.base import per_sample
+
+_SHORTEST_SIGNAL = 64  # along the last axis; from there on, neighbouring values also move together
+
+
+def search_subsets(context: AttackContext, queries: int) -> None:
+    """Down the grid, each sample at the largest ε that has not broken it."""
+    for level in reversed(range(len(context.grid))):
+        rows = (context.judge.level == level + 1).nonzero()[:, 0]
+        context.search(rows, torch.full_like(rows, level), queries, context.x[rows], step=_step)
+
+
+def _step(threat: Threat, points: Tensor, _: int, generator: torch.Generator) -> Tensor:
+    """A random subset of each sample's features moves: to the edge of the ball, part of the way, or afresh."""
+    length, kind, part, coarseness = points.shape[-1], *torch.rand(3, generator=generator).tolist()
+    block = round((length / 4) ** max(0, 2 * coarseness - 1)) if length >= _SHORTEST_SIGNAL else 1
+    shape = *points.shape[:-1], math.ceil(length / block)
+    shares = math.prod(shape[1:]) ** -torch.rand(len(points), generator=generator)  # log-uniform, from one to all
+    moved = torch.rand(shape, generator=generator) < per_sample(shares, points)
+    signs = (torch.randint(2, shape, generator=generator) * 2 - 1) * moved
+    direction = signs.repeat_interleave(block, -1)[..., :length].to(points)
+    start, size = (threat.origin, 1.0) if kind < 0.2 else (points, 2.0 if kind < 0.5 else 2 * part)
+    return threat.step(start, direction, size)

@@ -1,0 +1,31 @@
+"""Other people's attacks take images [B, C, H, W] in [0, 1]. This shows them any input as one."""
+
+import torch
+from torch import Tensor
+
+from rsbench.attacks.square import as_images
+from rsbench.attacks.threats import ThreatGrid
+from rsbench.core.domain import Domain
+
+
+class UnitFrame:
+    """One scale serves all features, so a ball stays a ball, of radius ε/``scale``. Images are left as they are."""
+
+    def __init__(self, x: Tensor, grid: ThreatGrid) -> None:
+        self.shape, self.domain, self.scale = x.shape[1:], grid.domain, 1.0
+        self.is_unit = not self.domain.recorded() and self.domain == Domain()
+        if not self.is_unit:
+            reach, (low, high) = float(grid.eps[-1]), self.domain.limits(x)
+            self.low, self.high = (x - reach).clamp(low, high).amin(0), (x + reach).clamp(low, high).amax(0)
+            self.scale = float((self.high - self.low).max())
+
+    def shown(self, x: Tensor) -> Tensor:
+        return as_images(x if self.is_unit else ((x - self.low) / self.scale).clamp(0, 1))
+
+    def restored(self, images: Tensor) -> Tensor:
+        """No gradient flows to a fixed feature, so gradient steps leave it alone."""
+        x = images.reshape(len(images), *self.shape)
+        if self.is_unit:
+            return x
+        x = (x * self.scale + self.low).minimum(self.high)
+        return torch.where(self.domain.is_fixed(x), x.detach(), x)

@@ -1,0 +1,51 @@
+"""A table's features as shares of their range, and back."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rsbench.core.errors import InputError
+
+_FARTHEST = 1e6  # training ranges; float32 could not add an ε to more
+_ROUNDING = 5e-7  # of a range: a few float32 roundings of a share
+
+
+class FeatureScale:
+    """Maps each feature's training range to [0, 1]. A constant one has none, so neither models nor attacks get it."""
+
+    def __init__(self, names: list[str], training: np.ndarray, file: str) -> None:
+        self._varies = np.ptp(training, axis=0) > 0
+        if not self._varies.any():
+            raise InputError(f"Every feature of {file} is constant in the training rows.")
+        self.names, self.constant = (np.array(names)[kept].tolist() for kept in (self._varies, ~self._varies))
+        self._low, self._span = training.min(0)[self._varies], np.ptp(training, axis=0)[self._varies]
+        self.columns = names
+        self.record = tuple(training.min(0).tolist()), tuple(np.ptp(training, axis=0).tolist())
+        """What `Unscale` needs: every column's least value and range."""
+
+    def __call__(self, rows: np.ndarray, file: str) -> Tensor:
+        """From all columns, or only those of ``names``, to [n, 1, 1, len(names)]."""
+        rows = ((rows if rows.shape[1] == len(self.names) else rows[:, self._varies]) - self._low) / self._span
+        if (far := ~(np.abs(rows) <= _FARTHEST).all(0)).any():
+            raise InputError(
+                f"{file}: {self.names[far.argmax()]!r} has a value a million training ranges away. Mend it."
+            )
+        return torch.from_numpy(rows).float().reshape(-1, 1, 1, len(self.names))
+
+
+class Unscale(nn.Module):
+    """Back to rows [B, F] as the file has them, with its constant columns. Whole numbers come back whole."""
+
+    low: Tensor
+    span: Tensor
+
+    def __init__(self, low: tuple[float, ...], span: tuple[float, ...]) -> None:
+        super().__init__()
+        self.register_buffer("low", torch.tensor(low))
+        self.register_buffer("span", torch.tensor(span))
+        self.places = np.maximum(np.cumsum(np.array(span) > 0) - 1, 0).tolist()
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = torch.addcmul(self.low, x.flatten(1)[:, self.places], self.span)
+        off = (rows.round() - rows).detach()
+        return rows + off * (off.abs() <= _ROUNDING * self.span)

@@ -1,0 +1,55 @@
+"""Whole models in one file: Keras 3, ``torch.export`` and TorchScript. The last two can run code, as a factory does."""
+
+import hashlib
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rsbench.core.errors import InputError, import_extra, summary
+from rsbench.models.external.adapters import as_module
+from rsbench.models.external.hubs import Built
+
+_KERAS = (".keras", ".h5", ".hdf5")
+SUFFIXES = (*_KERAS, ".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript", ".pkl", ".pickle", ".joblib", ".safetensors")
+
+
+def from_file(path: Path) -> Built:
+    if not path.is_file():
+        raise InputError(f"The model file {path} does not exist. Check the path in --model.")
+    try:
+        model = _keras(path) if path.suffix.lower() in _KERAS else _program(path)
+    except InputError:
+        raise
+    except Exception as error:  # the loaders' errors share no base class
+        advice = " Lambda layers hold code, and are refused: build the model in a factory." * ("Lambda" in str(error))
+        raise InputError(f"Cannot load {path} ({summary(error)}).{advice}") from error
+    with path.open("rb") as stream:
+        return Built(as_module(model), hashlib.file_digest(stream, "sha256").hexdigest())
+
+
+def _keras(path: Path) -> Any:
+    os.environ["KERAS_BACKEND"] = "torch"  # it is read once, on import
+    keras = import_extra("keras", "keras")
+    if keras.backend.backend() != "torch":
+        raise InputError(f"Keras was imported for {keras.backend.backend()}. Set KERAS_BACKEND=torch before that.")
+    return keras.saving.load_model(path, compile=False, safe_mode=True)
+
+
+def _program(path: Path) -> Any:
+    """What the archive holds decides, since people save both kinds under any of the suffixes."""
+    names = set()
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            names = {Path(name).name for name in archive.namelist()}
+    if "constants.pkl" in names:
+        return torch.jit.load(path, "cpu")
+    if "archive_format" in names:
+        with path.open("rb") as stream:
+            return torch.export.load(stream)
+    raise InputError(
+        f"{path.name} is no TorchScript or torch.export file, and rsbench unpickles nothing. Give weights as "
+        "--weights, with --model FILE.py:factory. A factory may also load and return a scikit-learn model."
+    )

@@ -1,0 +1,91 @@
+"""Each sample's adversarial example at its smallest ε, from the store; and ``rsbench export``."""
+
+import io
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsbench.attacks.ledger import smallest_eps
+from rsbench.core.errors import InputError, unknown
+from rsbench.data.dataset import as_pixels
+from rsbench.data.scale import Unscale
+from rsbench.report.results import Examples
+from rsbench.storage import keys
+from rsbench.storage.files import write_atomically
+from rsbench.storage.folder import RunFolder
+from rsbench.storage.store import Store
+
+
+def gathered(store: Store, listed: dict[str, Any], norm: str, top: Fraction, clean: Tensor) -> Examples:
+    """``listed`` is a model as a manifest lists it, and ``clean`` its test samples. No example lies beyond ``top``."""
+    n, points = len(clean), clean.clone()
+    found, claimed, attacks = np.full(n, np.inf), np.full(n, np.inf), np.full(n, "", object)
+    for subject, start in _shards(store, listed):
+        for entry in store.entries(keys.of_subject(keys.RESULTS, subject, norm, listed["seed"])):
+            rows = start + entry.tensors["rows"].numpy()
+            eps = smallest_eps([*map(Fraction, entry.card["eps"])], entry.tensors["broken"].numpy())
+            np.minimum.at(claimed, rows[rows < n], eps[rows < n])
+        namespace = keys.of_subject(keys.WITNESSES, subject, norm, listed["seed"])
+        for entry in filter(None, (store.get(namespace, key) for key in store.list_keys(namespace))):
+            rows, grid = start + entry.tensors["rows"].numpy(), np.array([*map(Fraction, entry.card["eps"])], float)
+            eps = grid[entry.tensors["levels"].numpy()]
+            better = (rows < n) & (eps <= float(top)) & (eps < found[rows.clip(max=n - 1)])
+            points[rows[better]], found[rows[better]] = entry.tensors["points"][better], eps[better]
+            attacks[rows[better]] = entry.card["attack"]
+    return Examples(clean, points, found, attacks, int(((claimed < found) & (claimed <= float(top))).sum()))
+
+
+def _shards(store: Store, listed: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    sizes = [len(shard["index"]) for shard in store.require(keys.SHARDS, listed["test"]).card["shards"]]
+    yield from zip(listed["subjects"], np.cumsum([0, *sizes[:-1]]).tolist(), strict=True)
+    yield from ((subject, start) for subject, _, start in listed.get("overlapping", ()))
+
+
+def _attacked(out: Path) -> tuple[Store, dict[str, Any], dict[tuple[str, int], dict[str, Any]]]:
+    """(the store, the record of the stage, its models). An audit serves if nothing else was attacked."""
+    folder = RunFolder.finished(out)
+    stages = (folder.stages.get(name) for name in ("attack", "audit"))
+    if not (stage := next((one for one in stages if one and one["settings"]["save_adversarial"]), None)):
+        raise InputError(f"{out} holds no saved adversarial examples. Attack with --save-adversarial first.")
+    return folder.store, stage, {(one["name"], one["seed"]): {"test": stage["test"]} | one for one in stage["models"]}
+
+
+def saved(out: Path, slot: tuple[str, int]) -> Examples:
+    return _saved(out, slot)[0]
+
+
+def _saved(out: Path, slot: tuple[str, int]) -> tuple[Examples, dict[str, np.ndarray]]:
+    """In the order of the source, and for a table in the file's units; with each sample's label and index."""
+    store, stage, models = _attacked(out)
+    shards = store.require(keys.SHARDS, models[slot]["test"]).card["shards"]
+    parts = [store.require(keys.IMAGES, shard["images"]).tensors for shard in shards]
+    clean, labels = torch.cat([as_pixels(one["images"]) for one in parts]), torch.cat([one["labels"] for one in parts])
+    found = gathered(store, models[slot], stage["settings"]["norm"], Fraction(stage["eps"][-1]), clean)
+    index = np.concatenate([shard["index"] for shard in shards])
+    order, units = index.argsort(), Unscale(*scale) if (scale := stage["data"].get("scale")) else torch.nn.Identity()
+    inputs = units(found.clean[order]), units(found.points[order])
+    about = {"y_test": labels.numpy()[order], "index": index[order]}
+    return Examples(*inputs, found.eps[order], found.attacks[order], found.missing), about
+
+
+def export(out: str | Path, to: str | Path | None = None, model: str | None = None) -> list[Path]:
+    """Write each model's adversarial examples as an ``.npz`` file into ``to``, by default ``out``/adversarial."""
+    models, files = _attacked(Path(out))[2], list[Path]()
+    if model and model not in (names := dict.fromkeys(name for name, _ in models)):
+        raise unknown(f"model in {out}", model, names)
+    for name, seed in (slot for slot in models if model in (None, slot[0])):
+        found, arrays = _saved(Path(out), (name, seed))
+        arrays |= {"x_test": found.at(None).numpy(), "x_clean": found.clean.numpy()}
+        arrays |= {"eps": np.where(np.isinf(found.eps), np.nan, found.eps), "attack": found.attacks.astype(str)}
+        np.savez(content := io.BytesIO(), **arrays)  # type: ignore[arg-type]
+        stem = re.sub(r"[^\w.+-]", "_", f"{name}-seed{seed}")
+        stem += f"-{len(files)}" * any(file.stem == stem for file in files)
+        files.append(Path(to or Path(out) / "adversarial") / f"{stem}.npz")
+        write_atomically({files[-1]: content.getvalue()})
+    return files
