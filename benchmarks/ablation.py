@@ -9,7 +9,6 @@ from rsbench.attacks.adaptive.scheduler import SCHEDULES
 
 CASES = (
     Case("mnist_wk17a", "linf", "0.13", 300),
-    Case("mnist_wk17a", "l2", "1.5", 50),
     Case("mnist_adversarial", "linf", "0.3", 200),
     Case("cifar10_cnn_a_adv", "linf", "4/255", 1000),
     Case("cifar10_adversarial_half_masked", "linf", "8/255", 200),

@@ -19,8 +19,6 @@ CASES = (
     Case("mnist_wk17a", "linf", "0.1", 500),
     Case("mnist_trades_smallcnn", "linf", "0.3", 200),
     Case("cifar10_cnn_a_adv", "linf", "2/255", 500),
-    Case("mnist_wk17a", "l2", "1", 200),
-    Case("cifar10_cnn_a_adv", "l2", "0.5", 300),
     Case("mnist_adversarial", "linf", "0.3", 100),
     Case("cifar10_adversarial", "linf", "8/255", 300),
 )
@@ -86,8 +84,8 @@ def measure(flags, case):
 
 
 def figure(measured):
-    with canvas(14, 7) as sheet:
-        axes = sheet.subplots(2, 4).flatten()
+    with canvas(10.5, 7) as sheet:
+        axes = sheet.subplots(2, 3).flatten()
         for axis, (case, found) in zip(axes, measured.items(), strict=False):
             for name, curve in found["curves"].items():
                 passes, left = np.array(curve).T

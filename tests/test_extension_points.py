@@ -36,7 +36,7 @@ def test_each_takes_one_new_file_and_one_entry_in_a_registry(project):
 
     shared = " ".join(project[1:9])
     commands = [
-        f"attack {shared} --norm darken --eps 0,0.3 --attack margin,square,push,margin@next,adaptive --queries 20 "
+        f"attack {shared} --norm darken --eps 0,0.3 --attack margin,square,push,margin@clear,adaptive --queries 20 "
         "--effort quick --save-adversarial",
         "uncertainty --out out --limit 4 --score entropy",
         "confidence --out out --dry-run",
@@ -49,6 +49,6 @@ def test_each_takes_one_new_file_and_one_entry_in_a_registry(project):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "none false" in done.stdout and "by darkening ε" in done.stdout and "In all about" in done.stdout
     correct = pd.read_csv("out/accuracy.csv").set_index(["eps", "attack"])["correct"]
-    assert correct[0.3, "worst-case"] <= correct[0.3, "margin"] < correct[0.3, "margin@next"] < correct[0, "margin"]
+    assert correct[0.3, "worst-case"] <= correct[0.3, "margin"] < correct[0.3, "margin@clear"] < correct[0, "margin"]
     assert correct[0.3, "push"] < correct[0, "push"]
     assert 0.1 < pd.read_csv("out/confidence.csv")["probability"].item() < 0.9

@@ -40,7 +40,7 @@ def projected_ascent(
         if loss is None:
             break
         direction = momentum * direction + unit_length(response.gradient) if momentum else response.gradient
-        x = threat.step(x, direction, size)
+        threat, x = threat.advance(x, direction, size)
         if left is not None:
             rows, threat, x, direction = rows[left], threat[left], x[left], direction[left]
     return x

@@ -24,8 +24,8 @@ class Attack:
     run: Callable[[AttackContext], None]
     summary: str = ""
     """Its line in ``rsbench list``."""
-    passes: Callable[[AttackConfig, int], float] = lambda *_: 1000
-    """A rough cost for each sample, given the number of ε. It paces the progress bar and ``--dry-run``."""
+    passes: Callable[[AttackConfig, ThreatGrid], float] = lambda *_: 1000
+    """A rough cost for each sample. It paces the progress bar and ``--dry-run``."""
     reads: tuple[str, ...] = ()
     """The fields of `AttackConfig` that decide its result."""
     only_norm: type[Threat] | None = None
@@ -33,17 +33,19 @@ class Attack:
     """That the images must have, if it matters."""
     any_goal: bool = False
     """Whether it follows ``context.goal``, so that ``NAME@GOAL`` can give it another."""
+    takes_target: bool = False
+    """Whether it sees the model only through the oracle's scores, so that ``--toward`` can aim it."""
     goal: Goal = MISCLASSIFICATION
     stands_alone: bool = False
     """Whether each ε is reported by itself, as papers do. Otherwise a break carries up the grid."""
     needs_surrogate: bool = False
     version: str = "1"
     """Change this when a change of code makes stored results stale."""
-    is_revised: Callable[[bool, int], bool] = lambda *_: False
-    """Whether a second version is needed for a model, given whether it is a user's, and its number of classes."""
+    revision: Callable[[bool, int, type[Threat]], int] = lambda *_: 1
+    """For a change that alters only some results. It is told (whether the model is a user's, its classes, the norm)."""
 
-    def version_for(self, is_users: bool, n_classes: int) -> str:
-        return self.version + ".2" * self.is_revised(is_users, n_classes)
+    def version_for(self, is_users: bool, n_classes: int, norm: type[Threat]) -> str:
+        return self.version + f".{(revision := self.revision(is_users, n_classes, norm))}" * (revision > 1)
 
 
 class AttackResult(NamedTuple):
@@ -83,8 +85,8 @@ def run_attack(
         with full_precision(x.device), torch.no_grad():
             oracle = ModelOracle(model.proposer, labels, model.batcher, counter, generator, attack.goal.margin)
             if isinstance(attack.goal, Misclassification):
-                oracle = replace(oracle, rule=model.model.reject_rule)
-            other = ModelOracle(surrogate.proposer, labels, model.batcher, counter, generator) if surrogate else None
+                oracle = replace(oracle, rule=model.model.reject_rule, targets=attack.goal.target_classes)
+            other = replace(oracle, model=surrogate.proposer, rule=None) if surrogate else None
             prepare(judge)
             attack.run(AttackContext(judge, oracle, other, config))
     return result_of(attack, judge, time.perf_counter() - started)

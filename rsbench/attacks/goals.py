@@ -15,6 +15,8 @@ from rsbench.core.compute import as_float64
 class Goal(ABC):
     start: Tensor | None = None
     """[n, C]: the values of the clean samples, for a goal that is a matter of degree. It may have several columns."""
+    target_classes: Tensor | None = None
+    """[n]: the one class that counts for each sample, if any. `evaluate` gets these in place of the labels."""
 
     @abstractmethod
     def evaluate(self, model: DeployedModel, points: Tensor, labels: Tensor, columns: Sequence[int]) -> Tensor:

@@ -54,7 +54,8 @@ class Judge:
     def _check(self, rows: Tensor, points: Tensor, levels: Tensor, columns: Tensor) -> Tensor:
         self._submitted[rows[:, None], levels[:, None], columns] += 1
         self.model.passes = 0, 0
-        found = self.goal.evaluate(self.model, points, self.labels[rows], columns.tolist()).cpu()
+        classes = self.labels if self.goal.target_classes is None else self.goal.target_classes
+        found = self.goal.evaluate(self.model, points, classes[rows], columns.tolist()).cpu()
         self.counter.count(*self.model.passes)
         self.counter.flag("nan_output", rows, found.isnan().any(1).to(rows.device))
         found = found.masked_fill(found.isnan(), 0)

@@ -31,6 +31,11 @@ class Ledger:
         return self.eps[:, None] <= np.array(grid, dtype=float)
 
 
+def credited(attack: str, norm: str) -> str:
+    """For an example that counts beyond the threat that it was made for."""
+    return f"{attack} ({norm})"
+
+
 def smallest_eps(grid: Sequence[Fraction], broken: np.ndarray) -> np.ndarray:
     """[n]: the first ε at which each row of ``broken`` is true, or infinity."""
     return np.where(broken, np.array(grid, dtype=float), np.inf).min(1, initial=np.inf)
@@ -45,6 +50,8 @@ class AttackRecord:
     seconds: float = 0.0
     flags: dict[str, int] = field(default_factory=dict)
     """How many samples raised each flag."""
+    targets: np.ndarray | None = None
+    """[n], of a targeted attack: −1 where a sample is of the target class, or wrong when clean."""
 
 
 @dataclass

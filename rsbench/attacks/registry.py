@@ -16,37 +16,47 @@ from rsbench.attacks.ledger import RESERVED
 from rsbench.attacks.libraries import art, autoattack, torchattacks
 from rsbench.attacks.libraries.bridge import parse_call
 from rsbench.attacks.libraries.own import own_attack
-from rsbench.attacks.threats import Linf, Threat
+from rsbench.attacks.targeted import NEXT, PREFIX, RANDOM, Toward, is_targeted
+from rsbench.attacks.threats import Linf, Threat, ThreatGrid
 from rsbench.core.errors import InputError, unknown
 
 
-def _stepped(config: AttackConfig, points: int) -> int:
-    return 2 * config.steps * points
+def _stepped(config: AttackConfig, grid: ThreatGrid) -> int:
+    return 2 * config.steps * len(grid)
 
 
+def _adaptive_revision(is_users: bool, n_classes: int, norm: type[Threat]) -> int:
+    return 3 if norm.near else 1 + (is_users or n_classes > 10)
+
+
+_Aimable = partial(Attack, takes_target=True)
 _OURS = (
-    Attack("fgsm", fgsm, "One step on the cross-entropy", lambda _, points: 2 + points, stands_alone=True),
+    _Aimable("fgsm", fgsm, "One step on the cross-entropy", lambda _, grid: 2 + len(grid), stands_alone=True),
     Attack(
         "pgd-published",
         partial(pgd_own, step=PUBLISHED_STEP),
         "The RS-NN paper's protocol: 10 steps of 1/255 on the model's own loss",
-        lambda _, points: 19 * points,
+        lambda _, grid: 19 * len(grid),
         only_norm=Linf,
         stands_alone=True,
     ),
-    Attack("pgd-own", pgd_own, "10 steps of ε/4 on the model's own loss", lambda _, n: 19 * n, stands_alone=True),
-    Attack("pgd", pgd, "PGD on the cross-entropy, from a random start", _stepped, ("steps",)),
-    Attack("margin", margin, "PGD on the margin of scores that do not saturate", _stepped, ("steps",), any_goal=True),
-    Attack("square", square, "Black-box random search", lambda config, _: config.queries, ("queries",), any_goal=True),
-    Attack("transfer", transfer, "Examples made on a surrogate model", _stepped, ("steps",), needs_surrogate=True),
-    Attack("noise", noise, "Random corners of the ball", lambda _, points: CORNERS * points, any_goal=True),
     Attack(
+        "pgd-own", pgd_own, "10 steps of ε/4 on the model's own loss", lambda _, grid: 19 * len(grid), stands_alone=True
+    ),
+    _Aimable("pgd", pgd, "PGD on the cross-entropy, from a random start", _stepped, ("steps",)),
+    _Aimable("margin", margin, "PGD on the margin of scores that do not saturate", _stepped, ("steps",), any_goal=True),
+    _Aimable(
+        "square", square, "Black-box random search", lambda config, _: config.queries, ("queries",), any_goal=True
+    ),
+    _Aimable("transfer", transfer, "Examples made on a surrogate model", _stepped, ("steps",), needs_surrogate=True),
+    _Aimable("noise", noise, "Random corners of the ball", lambda _, grid: CORNERS * len(grid), any_goal=True),
+    _Aimable(
         "adaptive",
         adaptive,
         "Gradient and black-box search in turn; the strongest",
         adaptive_passes,
         ("effort",),
-        is_revised=lambda is_users, n_classes: is_users or n_classes > 10,
+        revision=_adaptive_revision,
     ),
 )
 ATTACKS = {attack.name: attack for attack in _OURS}
@@ -87,11 +97,20 @@ def find_attack(name: str, norm: type[Threat]) -> Attack:
     attack = ATTACKS[plain]
     if attack.only_norm and attack.only_norm is not norm:
         raise InputError(f"{name} is defined only in {attack.only_norm.symbol}. Choose another attack.")
+    if is_targeted(name):
+        return aimed(attack, goal.removeprefix(PREFIX))
     if goal and goal not in GOALS:
         raise unknown("goal", goal, GOALS)
     if goal and not attack.any_goal:
         raise InputError(f"{plain} seeks any wrong answer, and takes no goal. Use margin@{goal}.")
-    return replace(attack, name=name, goal=GOALS[goal]) if goal else attack
+    return replace(attack, name=name, goal=GOALS[goal], takes_target=False) if goal else attack
+
+
+def aimed(attack: Attack, rule: str) -> Attack:
+    """``rule`` is that of `Toward`."""
+    if not attack.takes_target or not (rule in (NEXT, RANDOM) or rule.isdecimal()):
+        raise InputError(f"There is no attack {attack.name}@{PREFIX}{rule}. Use --attack adaptive with --toward.")
+    return replace(attack, name=f"{attack.name}@{PREFIX}{rule}", goal=Toward(rule), takes_target=False)
 
 
 def is_from_library(name: str) -> bool:

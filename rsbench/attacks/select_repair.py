@@ -70,7 +70,7 @@ def select_repairs(oracle: ModelOracle, threat: Threat, keep_values: bool = Fals
     known = _LATEST.get(oracle.model)
     if not known or known[0] != key:
         counter, generator = oracle.counter.branch(len(threat.origin)), make_generator("repair")
-        aside = replace(oracle, counter=counter, generator=generator, margin=MISCLASSIFICATION.margin)
+        aside = replace(oracle, counter=counter, generator=generator, margin=MISCLASSIFICATION.margin, targets=None)
         known = _LATEST[oracle.model] = key, _Trials(aside, threat).select(keep_values)
     return known[1]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rsbench.attacks.ascent import Observer
 from rsbench.attacks.oracle import ModelOracle, Response
-from rsbench.attacks.threats.base import Threat, per_sample
+from rsbench.attacks.threats.base import Threat, as_images, per_sample
 
 FIRST_SHARE = 0.8  # of the image, covered by the first squares
 # The share halves at each of these points of the run. They are the paper's, out of 10,000 queries.
@@ -52,11 +52,6 @@ def square_search(
             rows, threat, best, best_score = rows[left], threat[left], best[left], best_score[left]
             if not len(rows):
                 return
-
-
-def as_images(x: Tensor) -> Tensor:
-    """[B, C, H, W]. A row or a signal is an image of one line, and a clip's frames are further channels."""
-    return x.flatten(1, -3) if x.ndim >= 4 else x.reshape(len(x), -1, 1, x.shape[-1])
 
 
 def _side(progress: float, height: int, width: int) -> int:

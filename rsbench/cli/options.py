@@ -48,6 +48,8 @@ class CommandWithSettings(click.Command):
 def _flag(name: str, field: Any) -> click.Option:
     if not field.title:
         return click.Option([f"{name}/--no-{name[2:]}"], default=None, help=field.description)
+    if optional := re.fullmatch(r"\[\w+\|(\w+)\]", field.title):  # by itself, the flag means its last choice
+        return click.Option([name], metavar=field.title, help=field.description, is_flag=False, flag_value=optional[1])
     repeats = field.title.endswith("...")
     text = field.description + " Repeatable." * repeats
     return click.Option([name], metavar=field.title.removesuffix("..."), help=text, multiple=repeats)

@@ -112,13 +112,21 @@ def _norm(value: Any) -> Any:
     return f"l{name}" if name == "inf" or name.isdecimal() else name
 
 
+def _grid(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ";".join(f"{_norm(norm)}={_grid(own)}" for norm, own in value.items())
+    return ",".join(map(str, _items(value)))
+
+
 Bounds = Annotated[str, BeforeValidator(_bounds)]
 Features = Annotated[tuple[str, ...], BeforeValidator(_features)]
 Norm = Annotated[str, BeforeValidator(_norm)]
 Listed = BeforeValidator(_items)
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+GENERATED = "generated"
+Corruptions = Annotated[Text | None, BeforeValidator(lambda value: GENERATED if value is True else value or None)]
 Line = Annotated[Text, Field(pattern=r"^[^\x00-\x1f]+$")]
-Grid = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, _items(value))))]
+Grid = Annotated[str, BeforeValidator(_grid)]
 Names = Annotated[tuple[str, ...], Listed, AfterValidator(distinct), Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])]
 ClassLists = Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_class_lists)]

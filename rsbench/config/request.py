@@ -8,6 +8,7 @@ from typing import Any
 
 from rsbench.attacks.libraries.own import FROM_PYTHON, name_of
 from rsbench.config.axes import combinations_of, is_axis
+from rsbench.config.fields import GENERATED
 from rsbench.config.settings import FOR_ONE_COMMAND, FOR_ONE_MODEL, Settings, checked_settings, read_settings_file
 from rsbench.core.errors import InputError
 from rsbench.data.load import NAMES, data_name
@@ -35,6 +36,8 @@ _BELONGS_TO = {
             "bounds",
             "fixed",
             "claimed",
+            "toward",
+            "corruptions",
         ),
     ),
     "backbone": ("pretrained", "backbone_size"),
@@ -130,6 +133,8 @@ class Request:
 def _renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     """Those that are given. They are checked first, so that a mistake is called by the name under which it was made."""
     given = {name: value for name, value in values.items() if value is not None}
+    if isinstance(norm := given.get("norm"), str) and "," in norm:
+        given["norm"] = [name.strip() for name in norm.split(",")]
     checked_settings({name: given[name] for name in given.keys() & names})
     return {names.get(name, name): value for name, value in given.items()}
 
@@ -166,11 +171,13 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
             return model(value)
         if name in ("data", "validation", "ood", "outliers"):
             return data(value)
-        return absolute(value) if name in _PATHS else value
+        return (
+            absolute(value) if name in _PATHS or (name == "corruptions" and value not in (None, GENERATED)) else value
+        )
 
     def spelled(name: str, value: Any) -> Any:
         plain = checked_settings({name: value}).model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        return anchor(name, plain[name])
+        return anchor(name, plain.get(name))
 
     combinations_of(values)  # checks them
     return {

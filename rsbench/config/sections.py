@@ -178,7 +178,12 @@ class Training(Section):
 
 
 class Threat(Section):
-    norm: fields.Norm = setting("linf", "NAME", "How a perturbation is measured: linf (default) or l2.")
+    norm: fields.Norm = setting(
+        "linf",
+        "NAMES",
+        "How a perturbation is measured: linf (default), l2, l1, l0 (ε counts pixels) or patch (ε is its side). With "
+        "several, --eps is such as 'linf=0:8/255;l0=0:10'.",
+    )
     effort: Effort = setting("standard", "quick|standard|thorough", "How long the strongest attacks search.")
     draws: int = setting(16, "N", "A random model answers with the mean of N draws. Default: 16.", ge=1, le=1024)
     shard_size: int = setting(500, "N", "Results are saved after every N test samples. Default: 500.", gt=0)
@@ -197,13 +202,19 @@ class Sweep(Section):
     eps: Grid | None = setting(
         None,
         "GRID",
-        "For pixels in [0, 1]: 8/255, a list, A:B:STEP, or A:B for seven uneven steps. Default: 0:0.05; L2 0:0.5.",
+        "For pixels in [0, 1]: 8/255, a list, A:B:STEP, or A:B for seven uneven steps. Default: 0:0.05; "
+        "'rsbench list' has those of the other norms.",
     )
     attack: Names | None = setting(
         None,
         "NAMES...",
         "fgsm, pgd-published, pgd-own, pgd, margin, square, transfer, noise, adaptive (default: all nine); "
         "'torchattacks:NAME(option=value)'; art:NAME; or your own function(model, x, y, eps) as FILE.py:function.",
+    )
+    toward: Text | None = setting(
+        None,
+        "CLASS|next|random",
+        "Also run the attacks targeted: only this class is a success. They get rows of their own.",
     )
 
 
@@ -221,7 +232,7 @@ class Stages(Section):
 
 
 class Audit(Section):
-    audit_eps: Grid | None = setting(None, "E", "The audit's ε or grid. Default: the run's, else 8/255 (L2: 0.5).")
+    audit_eps: Grid | None = setting(None, "E", "The audit's ε or grid. Default: the run's, else 8/255 in L∞.")
     audit_limit: int | None = setting(None, "N", "The test samples of the audit. Default: the first 500.", gt=0)
 
 
@@ -237,6 +248,11 @@ class Rejection(Section):
 
 class Uncertainty(Rejection):
     ood: Names | None = setting(None, "NAME|PATH...", "Out-of-distribution samples, as for --data; no labels needed.")
+    corruptions: fields.Corruptions = setting(
+        None,
+        f"[DIR|{fields.GENERATED}]",
+        "Also measure common corruptions: a folder laid out as CIFAR-10-C, or by itself, generated ones.",
+    )
     coverage: float = setting(0.95, "SHARE", "How often a conformal set holds the class. Default: 0.95.", gt=0, lt=1)
     tau: float = setting(0.5, "U", "An evidential model rejects above this vacuity. Default: 0.5.", gt=0, lt=1)
     joint_weights: _Weights = setting(
@@ -299,7 +315,7 @@ class Regression(Section):
     eps: Any = setting(
         None, "GRID", "As a share of each feature's range; 0 attacks nothing. Default: 0:0.05; L2 0:0.5."
     )
-    norm: Any = Threat.model_fields["norm"]
+    norm: Any = setting(None, "NAME", "How a perturbation is measured: linf (default), l2, l1 or l0.")
     steps: Any = setting(None, "N", "Of each run of the attack. Default: 20.")
     epochs: Any = setting(None, "N", "Default: as many as make 3,000 steps.")
     learning_rate: Any = setting(None, "RATE", "Adam's, which falls to 0 along a cosine. Default: 0.02.")

@@ -14,14 +14,24 @@ from rsbench.config.fields import Section, with_underscores
 from rsbench.config.sections import AllSections, ExternalModel, ExternalModelConfig, kind_of
 from rsbench.core.choices import Kind
 from rsbench.core.errors import InputError, summary, unknown
-from rsbench.core.grid import parse_grid
+from rsbench.core.grid import by_norm, for_norm, parse_grid
 from rsbench.models.backbones import check_fits
 from rsbench.models.external.factory import is_external
 
 _MAX_FILE_BYTES = 2**20
 FOR_ONE_MODEL = tuple(name for name in ExternalModel.model_fields if name != "expect_clean")
 _ONLY_FOR = {
-    "image": ("pretrained", "backbone_size", "validation", "resize", "crop", "interpolation", "augment", "extractor"),
+    "image": (
+        "pretrained",
+        "backbone_size",
+        "validation",
+        "resize",
+        "crop",
+        "interpolation",
+        "augment",
+        "extractor",
+        "corruptions",
+    ),
     "table": ("ignore", "decimal"),
 }
 FOR_ONE_COMMAND = ("time_limit", "skip")
@@ -42,7 +52,11 @@ class Settings(AllSections):
     def grid(self, text: str | None = None) -> ThreatGrid:
         """That of ``text``, by default the run's own."""
         norm = find_norm(self.norm)
-        eps = parse_grid(next(t for t in (text, self.eps, "0" if self.text else norm.default_grid) if t is not None))
+        given = [one for one in (text, self.eps) if one is not None]
+        for name in (name for one in given if "=" in one for name in by_norm(one)):
+            find_norm(name)
+        texts = *(for_norm(one, self.norm) for one in given), "0" if self.text else norm.default_grid
+        eps = parse_grid(next(one for one in texts if one is not None), norm.counts_pixels)
         for why in filter(None, (norm.objection(float(value)) for value in reversed(eps) if not self.bounds)):
             raise InputError(f"{why}.")
         return ThreatGrid(norm, eps)

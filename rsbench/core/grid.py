@@ -1,5 +1,6 @@
 """The ε grid: exact fractions parsed from ``8/255``, ``0,0.1``, ``0:0.05`` or ``0:0.3:0.1``."""
 
+import math
 import re
 from fractions import Fraction
 
@@ -11,11 +12,23 @@ _NUMBER = re.compile(r"[+-]?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][+-]?\d{1,2})?"
 _FORMS = "Write a value (8/255 or 0.03), a list (0,0.01,0.03), A:B or A:B:STEP."
 
 
-def parse_grid(text: str) -> tuple[Fraction, ...]:
-    """The distinct values that ``text`` names, ascending. Lists may hold ranges."""
+def for_norm(text: str, norm: str) -> str | None:
+    """One grid serves any norm. ``l1=0:10;l2=0:0.5`` has one for each, and None for the others."""
+    return by_norm(text).get(norm) if "=" in text else text
+
+
+def by_norm(text: str) -> dict[str, str]:
+    return {name.strip().lower(): grid for name, _, grid in (part.partition("=") for part in text.split(";"))}
+
+
+def parse_grid(text: str, whole: bool = False) -> tuple[Fraction, ...]:
+    """The distinct values that ``text`` names, ascending. Lists may hold ranges.
+
+    With ``whole``, the inner points of ``A:B`` are rounded up.
+    """
     points: set[Fraction] = set()
     for part in dict.fromkeys(text.split(",")):
-        points.update(_expand(part))
+        points.update(_expand(part, whole))
         if len(points) > MAX_POINTS:
             raise InputError(f"The ε grid has over {MAX_POINTS} points, which is the limit.")
     return tuple(sorted(points))
@@ -26,7 +39,7 @@ def seven_points(start: Fraction, stop: Fraction) -> list[Fraction]:
     return [start + (stop - start) * share for share in _RANGE_SHAPE]
 
 
-def _expand(part: str) -> list[Fraction]:
+def _expand(part: str, whole: bool) -> list[Fraction]:
     values = [parse_eps(field) for field in part.split(":")]
     if len(values) == 1:
         return values
@@ -36,7 +49,7 @@ def _expand(part: str) -> list[Fraction]:
     if stop < start:
         raise InputError(f"The ε range {part!r} is reversed. Put the smaller value first, as in 0:8/255.")
     if len(values) == 2:
-        return seven_points(start, stop)
+        return [start, *(min(Fraction(math.ceil(eps)), stop) if whole else eps for eps in seven_points(start, stop))]
     step = values[2]
     if step == 0 or step > stop - start > 0:
         raise InputError(f"The step of {part!r} must be above 0 and fit in the range; the form is A:B:STEP.")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rsbench.core.classifier import Classifier, complement, rival_margin
 
-_OUT_OF_REACH = 1e3
+OUT_OF_REACH = 1e3
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class RejectRule:
         excess, truth = self.excess(model, raw, scores), labels.to(scores.device)[:, None]
         if self.reject_class is not None:
             places = torch.full_like(truth, self.reject_class)
-            scores = scores.scatter(1, places, scores.detach().amin(1, keepdim=True) - _OUT_OF_REACH)
+            scores = scores.scatter(1, places, scores.detach().amin(1, keepdim=True) - OUT_OF_REACH)
         own, lead = scores.gather(1, truth)[:, 0], rival_margin(scores, truth[:, 0])
         raised = torch.where(lead < 0, own + 2, own + (lead + excess.atan()).relu())
         return scores.scatter(1, truth, raised[:, None])

@@ -61,7 +61,7 @@ class Adversarial(HeadOnBackbone):
             self.eval()
             for _ in range(options.steps):
                 gradient = input_gradient(log_odds(Outputs(self, batch.run(x.requires_grad_()), batch.labels, rows)), x)
-                x = threat.step(x.detach(), gradient.nan_to_num(0.0), 2.5 / options.steps)
+                threat, x = threat.advance(x.detach(), gradient.nan_to_num(0.0), 2.5 / options.steps)
         finally:
             self.train(was_training)
         return x

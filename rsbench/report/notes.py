@@ -9,6 +9,7 @@ import numpy as np
 from rsbench.attacks.gradient import PUBLISHED_STEP, PUBLISHED_STEPS
 from rsbench.attacks.ledger import Record
 from rsbench.attacks.repair.repaired import REMEDIES
+from rsbench.attacks.targeted import NEXT, PREFIX, RANDOM, is_targeted
 from rsbench.core.intervals import wilson
 from rsbench.report.statistics import is_collapsed
 from rsbench.report.tables import eps_label
@@ -44,6 +45,7 @@ def notes_on(
             *_refused(seeds),
             *unfinished(seeds),
             *_abstention(seeds),
+            *_targets(seeds),
             *_reading(read_as[name], draws),
             *filter(None, [repair_note(seeds)]),
             *_other_settings(seeds, grid),
@@ -170,6 +172,17 @@ def _abstention(seeds: Sequence[Record]) -> Iterator[str]:
         )
 
 
+def _targets(seeds: Sequence[Record]) -> Iterator[str]:
+    rules = {name.partition(PREFIX)[2] for record in seeds for name in record.attacks if is_targeted(name)}
+    names = {str(k): f"the class {name}" for k, name in enumerate(seeds[0].class_names)}
+    names |= {NEXT: "the class after its own", RANDOM: "a random wrong class"}
+    for rule in sorted(rules):
+        yield (
+            f"rows that end in @{PREFIX}{rule} are not robust accuracy. A sample counts there unless it is wrong when "
+            f"clean, or was driven to {names.get(rule, f'the class {rule}')}. Their successes enter the worst case."
+        )
+
+
 def _reading(found: Mapping[str, Any], draws: int) -> Iterator[str]:
     if found["random"]:
         yield f"it is random, so its answer is the mean probability of {draws} fixed draws that no attack sees."
@@ -184,5 +197,5 @@ def _other_settings(seeds: Sequence[Record], grid: Sequence[Fraction]) -> Iterat
     if count := sum(map(unexplained, seeds)):
         yield (
             f"the worst case includes breaks ({count} in all) found by the audit, by the attacks on uncertainty, "
-            "or by earlier attacks in this folder with other settings."
+            "or by attacks with other settings or norms, or at a larger ε than their examples need."
         )

@@ -29,13 +29,14 @@ from rsbench.report.tables import (
     eps_label,
     with_spread,
 )
+from rsbench.report.targeted import SUCCESS_RATES, success_rates, targeted_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 UNFINISHED = "unfinished"
 _OUTCOMES = ["right", "rejected", "wrong_accepted"]
-_OPTIONAL = ("rejection", "claim")
+_OPTIONAL = ("rejection", "claim", "targeted")
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Results:
     unfinished: bool = False
     """Whether the time limit stopped the attacks."""
     examples: Callable[[tuple[str, int]], Examples] | None = None
+    targeted: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """Empty, unless an attack had a target."""
 
     @property
     def worst_case(self) -> pd.Series:
@@ -147,6 +150,9 @@ class Results:
                 "What becomes of the samples in the worst case, in %",
                 outcomes.rename_axis(columns=None).to_string(),
             ]
+        if len(self.targeted):
+            rates = success_rates(self.targeted).rename(columns=eps_label).rename_axis([None, None])
+            parts += [SUCCESS_RATES, rates.rename_axis(columns=None).to_string()]
         return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
 
 
@@ -237,6 +243,8 @@ def tabulate(
         found: dict[str, Any] = {"index": record.index, "label": record.labels, "prediction": record.predictions}
         found |= {"broken_at": np.where(np.isinf(broken_at), np.nan, broken_at), "broken_by": by}
         found |= {"path": record.paths} if record.paths else {}
+        if name in record.attacks and (targets := record.attacks[name].targets) is not None:
+            found["target"] = pd.Series(targets, dtype="Int64").mask(targets < 0)
         samples.append(pd.DataFrame({**row, "norm": norm, **found}).sort_values("index"))
         if spent := record.attacks.get(name):
             cost.append((*row.values(), spent.forwards, spent.backwards, round(spent.seconds, 4)))
@@ -256,6 +264,7 @@ def tabulate(
         classes=pd.concat(classes, ignore_index=True),
         rejection=_rejection(records, grid),
         unfinished=bool(cut),
+        targeted=targeted_table(records, norm, grid),
     )
 
 

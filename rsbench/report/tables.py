@@ -12,18 +12,21 @@ import pandas as pd
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.attacks.registry import ATTACKS
+from rsbench.attacks.targeted import is_targeted
 from rsbench.attacks.threats import NORMS
 from rsbench.core.errors import InputError, summary
 
 COLLAPSED = "collapsed"
 NORM_NAMES = {name: norm.symbol for name, norm in NORMS.items()}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_WORDS = ("dataset", "model", "attack", "ood", "class", "note", "explanation", "remedy")
+_WORDS = ("dataset", "model", "attack", "ood", "class", "note", "explanation", "remedy", "corruption", "source")
 WIDTH = 100
 
 
 def attack_order(name: str) -> int:
-    """For people: ours from the registry, then the libraries', and the worst case last."""
+    """For people: ours from the registry, then the libraries', the worst case, and last the targeted ones."""
+    if is_targeted(name):
+        return len(ATTACKS) + 2 + attack_order(name.partition("@")[0])
     return list(ATTACKS).index(name) if name in ATTACKS else len(ATTACKS) + (name == WORST_CASE)
 
 
@@ -63,7 +66,9 @@ def as_text(name: str) -> str:
 
 def csv_bytes(table: pd.DataFrame) -> bytes:
     table = table.copy()
-    for column in table.columns.intersection(["dataset", "model", "ood", "file", "class", "path"]):
+    for column in table.columns.intersection(
+        ["dataset", "model", "ood", "file", "class", "path", "corruption", "source"]
+    ):
         table[column] = table[column].map(as_text)
     for column in table.columns.intersection(["eps", "broken_at"]):
         table[column] = table[column].map({eps: decimal(eps) for eps in table[column].dropna().unique()})

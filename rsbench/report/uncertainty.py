@@ -54,6 +54,7 @@ def tabulate_uncertainty(
         settings.norm,
         len(records[0].labels),
         tuple((found.model, found.seed, is_collapsed(found.predictions, found.labels)) for found in records),
+        pd.DataFrame([row for found in records for row in found.corruptions]),
     )
 
 

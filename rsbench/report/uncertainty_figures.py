@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rsbench.report.corruptions import corruption_figure
 from rsbench.report.figures import canvas, panels, png_and_pdf
 from rsbench.report.tables import NORM_NAMES
 from rsbench.report.uncertainty_text import Uncertainty
@@ -31,7 +32,7 @@ def uncertainty_figures(result: Uncertainty, records: Sequence[ScoreRecord]) -> 
         if firsts[0].ood:
             title += "; bands are 95% intervals"
             files |= _panels("ood_by_eps", firsts, lambda *on: _detection(result, *on), eps, "OoD AUROC (%)", title)
-    return files
+    return files | (corruption_figure(result.corruptions) if len(result.corruptions) else {})
 
 
 def _panels(

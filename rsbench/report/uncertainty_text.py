@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
+from rsbench.report.corruptions import corruption_tables
 from rsbench.report.statistics import is_collapsed
 from rsbench.report.tables import NORM_NAMES, bullets, csv_bytes, eps_label
 from rsbench.uq.record import ScoreRecord
@@ -36,10 +37,11 @@ class Uncertainty:
     n: int
     collapsed: tuple[tuple[str, int, bool], ...] = ()
     """For each model and seed."""
+    corruptions: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def files(self) -> dict[str, bytes]:
         tables = {"ood": self.ood, "calibration": self.calibration, "uncertainty/cost": self.cost}
-        tables |= {"evidence": self.evidence} if len(self.evidence) else {}
+        tables |= {name: table for name in ("evidence", "corruptions") if len(table := getattr(self, name))}
         return {f"{name}.csv": csv_bytes(table) for name, table in tables.items()}
 
     def __repr__(self) -> str:
@@ -113,6 +115,9 @@ def printout(result: Uncertainty) -> str:
     if attacked:
         covered = _means(table[table["kind"] == "coverage"], ["model", "score"], "eps", "value")
         parts.append(_shown(f"Conformal coverage in %, {by_eps}", 100 * covered))
+    for made in corruption_tables(result.corruptions)[:1] if len(result.corruptions) else ():
+        texts = pd.DataFrame([[cell.text for cell in row] for row in made.rows], columns=made.header)
+        parts.append(_shown(made.caption.rstrip("."), texts.set_index([*made.header[: made.labels]])))
     verdicts = [
         f"{row.model} (seed {row.seed}) is {row.verdict}. {row.explanation}" for row in result.evidence.itertuples()
     ]

@@ -6,12 +6,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from itertools import product
 from typing import Any
 
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.libraries.own import VERSION_PREFIX
-from rsbench.attacks.registry import ATTACKS, find_attacks
+from rsbench.attacks.registry import ATTACKS, aimed, find_attacks
+from rsbench.attacks.targeted import NEXT, RANDOM, Toward, rule_for
 from rsbench.core.deadline import TimeUp
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
@@ -39,17 +41,41 @@ class AttackStage(EvaluationStage):
         super().__init__(name, context)
         self._earlier = context.folder.stages.get(name, {})
         self.asked = self.settings.attack or [*ATTACKS]
-        self.attacks: list[Attack] = []
+        self._untargeted: list[Attack] = []
         if context.command == REFRESH:
             context.needs_surrogate = self.grid.eps[-1] > 0 and self._earlier.get("transfers", "transfer" in self.asked)
         elif self.settings.kind == "text" and context.command != name:
             log.info("Texts are not attacked or audited, since tokens have no ε-ball.")
             self.asked = []
         else:
-            self.attacks = find_attacks(self.settings.attack, self.grid.norm, context.request.functions)
-        self.require(self.attacks, self.grid)
+            self._untargeted = find_attacks(self.settings.attack, self.grid.norm, context.request.functions)
+            if self.settings.toward and not any(attack.takes_target for attack in self._untargeted):
+                able = ", ".join(name for name, attack in ATTACKS.items() if attack.takes_target)
+                raise InputError(f"--toward can aim none of these attacks. Add one of {able} to --attack.")
+        self.require(self._untargeted, self.grid)
         self._bar: Any = None
         self._latest = lru_cache(1)(self.runner)  # one model is in memory at a time
+
+    @cached_property
+    def attacks(self) -> list[Attack]:
+        """The targeted ones come beside the others, without which the worst case would be far too high."""
+        if not (self.settings.toward and self._untargeted):
+            return self._untargeted
+        rules = {rule_for(self.settings.toward, dataset.class_names) for dataset in self.context.datasets().values()}
+        if len(rules) > 1:
+            raise InputError(
+                f"These models number the class {self.settings.toward!r} differently. Attack each by itself."
+            )
+        return self._untargeted + [aimed(one, *rules) for one in self._untargeted if one.takes_target]
+
+    def check(self) -> None:
+        super().check()
+        rules = {attack.goal.rule for attack in self.attacks if isinstance(attack.goal, Toward)} - {NEXT, RANDOM}
+        known = {model.name: model.answers for model in self.context.externals}
+        known |= {name: [*range(self.context.data.n_classes)] for name in self.context.competitors}
+        for (name, answers), rule in product(known.items(), rules):
+            if int(rule) not in answers:
+                raise InputError(f"{name} never answers with class {rule}. Give --toward one of 0 to {answers[-1]}.")
 
     def check_data(self, dataset: Dataset) -> None:
         for attack in (attack for attack in self.attacks if attack.channels not in (0, dataset.shape[0])):
@@ -194,7 +220,7 @@ def estimate_attacks(runner: AttackRunner, attacks: Sequence[Attack], workload: 
             counted.add((attack.name, *work))
             stops_early = not (attack.stands_alone or attack.needs_surrogate or attack.name == "noise")
             share, n = max(speed.unbroken, _LEAST_SHARE * speed.right) if stops_early else speed.right, len(shard.split)
-            workload.add(attack.passes(runner.config, len(runner.positive)), n, share)
+            workload.add(attack.passes(runner.config, runner.positive), n, share)
             workload.witnesses += n * speed.right if runner.settings.save_adversarial else min(n, FEW_WITNESSES)
             count += 1
     return count

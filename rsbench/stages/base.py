@@ -152,6 +152,7 @@ class EvaluationStage(Stage):
             for shard in shards_of(context, dataset, self.limit, self.settings.shard_size):
                 _ = shard.split.fingerprint  # which decodes, and so checks, every image
             self.check_data(dataset)
+            self.grid.check(dataset.shape, dataset.kind, dataset.domain)
             check_resolution(dataset, self.grid)
         _ = context.external_surrogate
         add_warnings(context, self.limit)

@@ -2,8 +2,9 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsbench.attacks.ledger import smallest_eps
+from rsbench.attacks.ledger import credited, smallest_eps
+from rsbench.attacks.threats import NORMS, ThreatGrid, find_norm
+from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError, unknown
 from rsbench.data.dataset import as_pixels
 from rsbench.data.scale import Unscale
@@ -19,26 +22,43 @@ from rsbench.report.results import Examples
 from rsbench.storage import keys
 from rsbench.storage.files import write_atomically
 from rsbench.storage.folder import RunFolder
-from rsbench.storage.store import Store
+from rsbench.storage.store import Entry, Store
 
 
-def gathered(store: Store, listed: dict[str, Any], norm: str, top: Fraction, clean: Tensor) -> Examples:
-    """``listed`` is a model as a manifest lists it, and ``clean`` its test samples. No example lies beyond ``top``."""
-    n, points = len(clean), clean.clone()
+def gathered(store: Store, listed: dict[str, Any], norm: str, grid: ThreatGrid, clean: Tensor) -> Examples:
+    """``listed`` is a model as a manifest lists it, and ``clean`` its test samples. No example lies beyond the grid."""
+    n, points, top = len(clean), clean.clone(), float(grid.eps[-1])
     found, claimed, attacks = np.full(n, np.inf), np.full(n, np.inf), np.full(n, "", object)
-    for subject, start in _shards(store, listed):
-        for entry in store.entries(keys.of_subject(keys.RESULTS, subject, norm, listed["seed"])):
-            rows = start + entry.tensors["rows"].numpy()
-            eps = smallest_eps([*map(Fraction, entry.card["eps"])], entry.tensors["broken"].numpy())
+
+    def by_size(entry: Entry) -> np.ndarray:
+        sizes = entry.tensors.get(keys.size(norm), torch.full(entry.tensors["rows"].shape, torch.inf))
+        return np.array([*map(float, grid.eps), np.inf])[grid.levels_of(sizes).numpy()]
+
+    for (subject, start), other in product(_shards(store, listed), NORMS):
+        for entry in store.entries(keys.of_subject(keys.RESULTS, subject, other, listed["seed"])):
+            rows, eps = start + entry.tensors["rows"].numpy(), by_size(entry)
+            if other == norm:
+                eps = np.minimum(
+                    eps, smallest_eps([*map(Fraction, entry.card["eps"])], entry.tensors["broken"].numpy())
+                )
             np.minimum.at(claimed, rows[rows < n], eps[rows < n])
-        namespace = keys.of_subject(keys.WITNESSES, subject, norm, listed["seed"])
+        namespace = keys.of_subject(keys.WITNESSES, subject, other, listed["seed"])
         for entry in filter(None, (store.get(namespace, key) for key in store.list_keys(namespace))):
-            rows, grid = start + entry.tensors["rows"].numpy(), np.array([*map(Fraction, entry.card["eps"])], float)
-            eps = grid[entry.tensors["levels"].numpy()]
-            better = (rows < n) & (eps <= float(top)) & (eps < found[rows.clip(max=n - 1)])
+            rows, eps, name = start + entry.tensors["rows"].numpy(), by_size(entry), entry.card["attack"]
+            if other == norm:
+                eps = np.minimum(
+                    eps, np.array([*map(Fraction, entry.card["eps"])], float)[entry.tensors["levels"].numpy()]
+                )
+            better = (rows < n) & (eps <= top) & (eps < found[rows.clip(max=n - 1)])
             points[rows[better]], found[rows[better]] = entry.tensors["points"][better], eps[better]
-            attacks[rows[better]] = entry.card["attack"]
-    return Examples(clean, points, found, attacks, int(((claimed < found) & (claimed <= float(top))).sum()))
+            attacks[rows[better]] = name if other == norm else credited(name, other)
+    return Examples(clean, points, found, attacks, int(((claimed < found) & (claimed <= top)).sum()))
+
+
+def grid_of(stage: dict[str, Any], eps: Sequence[str]) -> ThreatGrid:
+    """``stage`` is a manifest's record."""
+    norm, domain = find_norm(stage["settings"]["norm"]), Domain.from_record(stage["data"])
+    return ThreatGrid(norm, tuple(map(Fraction, eps)), domain)
 
 
 def _shards(store: Store, listed: dict[str, Any]) -> Iterator[tuple[str, int]]:
@@ -66,7 +86,7 @@ def _saved(out: Path, slot: tuple[str, int]) -> tuple[Examples, dict[str, np.nda
     shards = store.require(keys.SHARDS, models[slot]["test"]).card["shards"]
     parts = [store.require(keys.IMAGES, shard["images"]).tensors for shard in shards]
     clean, labels = torch.cat([as_pixels(one["images"]) for one in parts]), torch.cat([one["labels"] for one in parts])
-    found = gathered(store, models[slot], stage["settings"]["norm"], Fraction(stage["eps"][-1]), clean)
+    found = gathered(store, models[slot], stage["settings"]["norm"], grid_of(stage, stage["eps"]), clean)
     index = np.concatenate([shard["index"] for shard in shards])
     order, units = index.argsort(), Unscale(*scale) if (scale := stage["data"].get("scale")) else torch.nn.Identity()
     inputs = units(found.clean[order]), units(found.points[order])

@@ -54,6 +54,14 @@ class ModelHandle:
         return bool(self.examined and self.examined[1].model.reject_rule)
 
     @property
+    def answers(self) -> list[int]:
+        """The classes that it can answer with. It may have more than the data."""
+        if not self.examined:
+            return [*range(self.dataset.n_classes)]
+        model = self.examined[1].model
+        return [k for k in range(model.n_classes) if not model.reject_rule or k != model.reject_rule.reject_class]
+
+    @property
     def listed(self) -> dict[str, Any]:
         return {"name": self.name, "seed": self.seed, "key": self.key, **self.about}
 

@@ -45,9 +45,9 @@ _SHARED = (
 )
 _ATTACKING = ("steps", "queries", "surrogate", "claimed", "time_limit")
 _KEYWORDS = {
-    "attack": ("attack", *_ATTACKING),
+    "attack": ("attack", "toward", *_ATTACKING),
     "audit": _ATTACKING,
-    "uncertainty": ("ood", "train", "data_root", "coverage", "tau", "joint_weights"),
+    "uncertainty": ("ood", "train", "data_root", "coverage", "tau", "joint_weights", "corruptions"),
 }
 _NO_SETTINGS = ("name", "out", "surrogate", "device", "standardised", "validation", "train")
 
@@ -158,6 +158,6 @@ def _with_examples(result: Results, context: Context, given: Given, x: Any) -> R
     stage, found = AttackStage("attack", context), {}
     for slot in context.datasets():
         runner = stage.runner(*slot)
-        where = context.store, runner.listed(), context.settings.norm, stage.grid.eps[-1]
+        where = context.store, runner.listed(), context.settings.norm, replace(stage.grid, domain=runner.dataset.domain)
         found[slot] = given.like(x, gathered(*where, as_pixels(runner.test.images())))
     return replace(result, examples=found.__getitem__)

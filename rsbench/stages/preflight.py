@@ -41,7 +41,7 @@ def add_warnings(context: Context, limit: int | None) -> None:
 
 def check_resolution(dataset: Dataset, grid: ThreatGrid) -> None:
     """Attacks work in float32, where a large value cannot take a small step. Its survivors would be false."""
-    if dataset.domain.own_units and (eps := next(filter(None, grid.eps), None)):
+    if dataset.domain.own_units and not grid.norm.counts_pixels and (eps := next(filter(None, grid.eps), None)):
         x = dataset.test[:HASHED_AT_ONCE].images()
         largest = float((x.abs() * ~dataset.domain.is_fixed(x)).max())
         if np.spacing(np.float32(largest)) > _FINEST * eps:

@@ -56,6 +56,7 @@ class RegressStage(Stage):
     def check(self) -> None:
         for number in range(self.settings.regress_splits):
             self.split(number)
+        self.grid.check(tuple(self.split(0).x_test.shape[1:]), "table", self.grid.domain)
 
     def units(self) -> Iterator[Unit]:
         for slot in ((name, number) for number in range(self.settings.regress_splits) for name in self.names):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -17,10 +18,11 @@ from rsbench.attacks.attack import Attack, result_of, run_attack
 from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.judge import Judge
-from rsbench.attacks.ledger import AttackRecord, Ledger, Record, smallest_eps
+from rsbench.attacks.ledger import AttackRecord, Ledger, Record, credited
 from rsbench.attacks.oracle import EOT_DRAWS
 from rsbench.attacks.registry import find_attack
-from rsbench.attacks.threats import ThreatGrid
+from rsbench.attacks.targeted import Toward
+from rsbench.attacks.threats import NORMS, ThreatGrid
 from rsbench.core.classifier import decide
 from rsbench.core.deadline import TimeUp
 from rsbench.core.digest import digest
@@ -36,6 +38,7 @@ from rsbench.storage import keys
 from rsbench.storage.store import Card, Entry
 
 FEW_WITNESSES = 4
+_EARLIER_REVISIONS = (2, 1)
 
 
 class Shard(NamedTuple):
@@ -90,8 +93,8 @@ class AttackRunner:
     def subject(self, shard: Shard) -> str:
         return keys.subject(self.model.key, shard.split.fingerprint, self.draws, self.domain)
 
-    def _namespace(self, kind: str, shard: Shard) -> str:
-        return keys.of_subject(kind, self.subject(shard), self.settings.norm, self.model.seed)
+    def _namespace(self, kind: str, shard: Shard, norm: str | None = None) -> str:
+        return keys.of_subject(kind, self.subject(shard), norm or self.settings.norm, self.model.seed)
 
     def _clean(self, shard: Shard) -> Entry:
         def predict() -> tuple[Card, dict[str, Tensor]]:
@@ -118,7 +121,7 @@ class AttackRunner:
         surrogate = self.model.surrogate.key if attack.needs_surrogate and self.model.surrogate else None
         is_users = bool(self.model.examined and self.model.examined[1].model.is_external)
         n_classes = self.model.examined[1].model.n_classes if self.model.examined else self.dataset.n_classes
-        attack = replace(attack, version=attack.version_for(is_users, n_classes))
+        attack = replace(attack, version=attack.version_for(is_users, n_classes, self.grid.norm))
         return keys.attack(attack, self.positive, self.config, shard.number, surrogate)
 
     def _stored(self, kind: str, shard: Shard, attack: Attack) -> Entry | None:
@@ -137,20 +140,25 @@ class AttackRunner:
         return [attack for attack in self.applicable(attacks) if is_new or not is_stored(attack)]
 
     def weight(self, shard: Shard, attacks: Sequence[Attack]) -> int:
-        each = sum(attack.passes(self.config, len(self.positive)) for attack in attacks)
+        each = sum(attack.passes(self.config, self.positive) for attack in attacks)
         return round(each * len(shard.split) * (EOT_DRAWS if self.model.random else 1))
 
     def attack(self, shard: Shard, attacks: Sequence[Attack], bar: Any) -> None:
         """Run and store these attacks on the samples that are right when clean, or rejected."""
         clean = self._clean(shard).tensors
         rows = ((clean["predictions"] == shard.split.labels) | clean.get("rejected", False)).nonzero()[:, 0]
-        x, labels = (part[rows] for part in self.pixels(shard.split))
+        pixels = self.pixels(shard.split)
         for attack in attacks:
             self.context.deadline.check()
+            own = rows
+            if isinstance(attack.goal, Toward):
+                targets = attack.goal.targets_of(shard.split.labels, shard.split.index, self.model.answers)
+                own = rows[(targets != shard.split.labels)[rows]]
+                attack = replace(attack, goal=replace(attack.goal, target_classes=targets[own].to(self.context.device)))
             with portion(bar, self.weight(shard, [attack])) as advance:
-                title, places = f"Now {attack.name} on {self.model.name}", shard.rows.start + rows.numpy()
+                title, places = f"Now {attack.name} on {self.model.name}", shard.rows.start + own.numpy()
                 watch = Watch(title, bar, advance, self.context.deadline, self._unbroken, places)
-                self._attack(shard, attack, rows, x, labels, watch)
+                self._attack(shard, attack, own, pixels[0][own], pixels[1][own], watch)
 
     def _attack(self, shard: Shard, attack: Attack, rows: Tensor, x: Tensor, labels: Tensor, watch: Watch) -> None:
         """One that the time limit stops is stored apart. It later starts again from those breaks, with other draws."""
@@ -181,7 +189,9 @@ class AttackRunner:
         card = {name: value + (spent.card[name] if spent else 0) for name, value in result.cost.items()}
         card |= {"flags": flags, "device": x.device.type, "batch_size": self.context.batcher.size}
         found = card, rows, result.broken, result.judge.witnesses[:, 0]
-        self.file(shard, so_far if stop else about, *found, keeps_all=bool(stop or spent))
+        self.file(
+            shard, so_far if stop else about, *found, keeps_all=bool(stop or spent), targets=attack.goal.target_classes
+        )
         if stop:
             raise stop
         for namespace in namespaces:
@@ -202,31 +212,43 @@ class AttackRunner:
         card: Card,
         rows: Tensor,
         broken: Tensor,
-        points: Tensor | None,
+        points: Tensor,
         keeps_all: bool = False,
+        targets: Tensor | None = None,
     ) -> None:
         """Enter ``broken`` [rows, E] in the ledger, with the point at each row's smallest ε. ``about`` decides the key.
 
         Witnesses go first, so that no stored result lacks them.
         """
-        key, everything = digest(about), self.settings.save_adversarial or keeps_all
-        grid, places = [*map(Fraction, about["eps"])], shard.rows.start + rows.numpy()
-        if points is not None:
-            wanted = broken.any(1) & (everything or broken.any(1).cumsum(0) <= FEW_WITNESSES)
-            if self.context.keeps_examples:  # the best of each sample, which takes far less room than all
-                known = (self._known.wrong_accepted or self._known.ledger).eps[places]
-                wanted |= torch.from_numpy(smallest_eps(grid, broken.numpy()) < known)
-            kept = wanted.nonzero()[:, 0]
-            levels = (broken[kept].cumsum(1) == 0).sum(1)
-            witnesses = {"rows": rows[kept], "levels": levels, "points": points.cpu()[kept]}
-            shown = shard.split[rows[kept[: FEW_WITNESSES * (shard.number == 0)]].numpy()]
-            witnesses |= {"clean": as_pixels(shown.images()), "labels": shown.labels} if shown else {}  # for the report
-            self.store.put(self._namespace(keys.WITNESSES, shard), key, about | {"complete": everything}, witnesses)
-        entry = self.store.put(
-            self._namespace(keys.RESULTS, shard), key, about | card, {"rows": rows, "broken": broken}
-        )
+        key, everything, points = digest(about), self.settings.save_adversarial or keeps_all, points.cpu()
+        x, found = as_pixels(shard.split.images())[rows], broken.any(1)
+        sizes = {
+            keys.size(name): norm.size(points, x, self.positive.domain).masked_fill(~found, torch.inf)
+            for name, norm in NORMS.items()
+        }
+        aims = {} if targets is None else {"targets": targets.cpu()}
+        wanted = found & (everything or found.cumsum(0) <= FEW_WITNESSES)
+        if self.context.keeps_examples:  # the smallest of each sample in each norm, which take far less room than all
+            for name, own in sizes.items():
+                wanted |= own < self._smallest(shard, name)[rows]
+        kept = wanted.nonzero()[:, 0]
+        witnesses = {"rows": rows[kept], "levels": (broken[kept].cumsum(1) == 0).sum(1), "points": points[kept]}
+        witnesses |= {name: part[kept] for name, part in (sizes | aims).items()}
+        shown = shard.split[rows[kept[: FEW_WITNESSES * (shard.number == 0)]].numpy()]
+        witnesses |= {"clean": as_pixels(shown.images()), "labels": shown.labels} if shown else {}  # for the report
+        self.store.put(self._namespace(keys.WITNESSES, shard), key, about | {"complete": everything}, witnesses)
+        tensors = {"rows": rows, "broken": broken} | sizes | aims
+        entry = self.store.put(self._namespace(keys.RESULTS, shard), key, about | card, tensors)
         if "_known" in vars(self):
-            self._enter(self._known, shard, entry)
+            self._enter(self._known, shard, entry, self.settings.norm)
+
+    def _smallest(self, shard: Shard, name: str) -> Tensor:
+        """[shard]: the least of this size among the finished results of the runner's norm."""
+        least = torch.full((len(shard.split),), torch.inf, dtype=torch.float64)
+        for entry in self.store.entries(self._namespace(keys.RESULTS, shard)):
+            if name in entry.tensors and "unfinished" not in entry.card:
+                least.scatter_reduce_(0, entry.tensors["rows"], entry.tensors[name], "amin")
+        return least
 
     def record(self, attacks: Sequence[Attack]) -> Record:
         """Run what is missing of these attacks, and `read` them."""
@@ -244,29 +266,40 @@ class AttackRunner:
         }:
             with contextlib.suppress(InputError):  # its library may be gone
                 attack = Attack(name, print, version=own[name]) if name in own else find_attack(name, self.grid.norm)
-                versions = attack, replace(attack, is_revised=lambda *_: False)  # a row stays until it is made again
+                # A row stays until it is made again.
+                versions = attack, *(replace(attack, revision=lambda *_, k=k: k) for k in _EARLIER_REVISIONS)
                 found += [one for one in versions if all(self._stored(keys.RESULTS, s, one) for s in self.shards)][:1]
         return found
 
-    def _enter(self, record: Record, shard: Shard, entry: Entry) -> None:
-        broken = _broken(entry, shard)[: len(self.test) - shard.rows.start]
-        for ledger in filter(None, (record.ledger, record.wrong_accepted)):
-            ledger.enter(entry.card["attack"], shard.rows, [*map(Fraction, entry.card["eps"])], broken)
+    def _enter(self, record: Record, shard: Shard, entry: Entry, norm: str) -> None:
+        """An example that was found under ``norm`` also counts at every ε of this runner's norm that holds it."""
+        name, is_own = entry.card["attack"], norm == self.settings.norm
+        found = [([*map(Fraction, entry.card["eps"])], entry.tensors["broken"])] * is_own
+        if (sizes := entry.tensors.get(keys.size(self.settings.norm))) is not None:
+            found.append(
+                ([*self.positive.eps], self.positive.levels_of(sizes)[:, None] <= torch.arange(len(self.positive)))
+            )
+        for (grid, broken), ledger in product(found, filter(None, (record.ledger, record.wrong_accepted))):
+            whole = _of_shard(broken, entry, shard)[: len(self.test) - shard.rows.start]
+            ledger.enter(name if is_own else credited(name, norm), shard.rows, grid, whole)
 
     def read(self, attacks: Sequence[Attack]) -> Record:
-        """These stored attacks, and the ledger of all that is stored for these samples."""
+        """These stored attacks, and the ledger of all that is stored for these samples, under any norm."""
         record, grid = self.clean(), self.grid.eps
-        for shard in (*self.shards, *self.overlapping):
-            for entry in self.store.entries(self._namespace(keys.RESULTS, shard)):
-                self._enter(record, shard, entry)
+        for shard, norm in product((*self.shards, *self.overlapping), NORMS):
+            for entry in self.store.entries(self._namespace(keys.RESULTS, shard, norm)):
+                self._enter(record, shard, entry, norm)
         for attack in attacks:
             entries = [self._stored(keys.RESULTS, shard, attack) for shard in self.shards]
             cards, broken = [entry.card for entry in entries if entry], np.tile(record.wrong[:, None], len(grid))
-            found = [_broken(entry, shard) for entry, shard in zip(entries, self.shards, strict=True) if entry]
-            broken[:, len(grid) - len(self.positive) :] |= np.concatenate(found)
+            found = [(entry, shard) for entry, shard in zip(entries, self.shards, strict=True) if entry]
+            broken[:, len(grid) - len(self.positive) :] |= _joined("broken", found)
+            targets = (
+                np.where(record.wrong, -1, _joined("targets", found, -1)) if isinstance(attack.goal, Toward) else None
+            )
             spent: Any = {name: sum(card[name] for card in cards) for name in ("forwards", "backwards", "seconds")}
             flags = sum((Counter(card["flags"]) for card in cards), Counter())
-            record.attacks[attack.name] = AttackRecord(broken, **spent, flags=flags)
+            record.attacks[attack.name] = AttackRecord(broken, **spent, flags=flags, targets=targets)
         return record
 
     def register(self) -> str:
@@ -300,8 +333,11 @@ class AttackRunner:
         return self.model.listed | own | {"overlapping": others}
 
 
-def _broken(entry: Entry, shard: Shard) -> np.ndarray:
-    """[shard, E]: a result holds only the samples that were attacked."""
-    broken = np.zeros((len(shard.split), len(entry.card["eps"])), dtype=bool)
-    broken[entry.tensors["rows"].numpy()] = entry.tensors["broken"].numpy()
-    return broken
+def _of_shard(values: Tensor, entry: Entry, shard: Shard, fill: int = 0) -> np.ndarray:
+    """[shard, ...]: a result holds only the samples that were attacked."""
+    whole = values.new_full((len(shard.split), *values.shape[1:]), fill)
+    return whole.index_put_((entry.tensors["rows"],), values).numpy()
+
+
+def _joined(name: str, found: Sequence[tuple[Entry, Shard]], fill: int = 0) -> np.ndarray:
+    return np.concatenate([_of_shard(entry.tensors[name], entry, shard, fill) for entry, shard in found])

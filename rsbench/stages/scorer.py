@@ -139,25 +139,27 @@ class Scorer:
         return found
 
     def _attack(self, goal: ScoreGoal, shard: Shard, enough: Tensor, key: str) -> Entry:
-        runner, name, search = self.runner, goal.aim.name, ScoreAttack(goal, enough, self.saves)
+        runner, name = self.runner, goal.aim.name
+        flips = goal.aim is WRONG_AND_ACCEPTED and not runner.deployed.model.reject_rule  # which these flips ignore
+        search = ScoreAttack(goal, enough, self.saves or flips)
         generator = make_generator(runner.model.seed, name, runner.settings.norm, shard.number)
         attack, (x, labels) = Attack(name, search, goal=goal), runner.pixels(shard.split)
         arguments = runner.positive, runner.config, generator, None, runner.context.deadline.check
         result = run_attack(attack, runner.deployed, x, labels, *arguments)
-        first = None
-        if self.saves:
+        if search.keeps_witnesses:
             cells, points = (torch.cat(parts) for parts in zip(*search.found, strict=True))
+        if self.saves:
             distinct, places = points.unique(dim=0, return_inverse=True) if len(points) else (points, cells[:, 0])
             saved = {"clean": shard.split.images(), "labels": labels, "cells": cells, "places": places}
             self.store.put(self._witnesses, key, {"index": shard.split.index.tolist()}, saved | {"points": distinct})
+        if flips:
             first = x.cpu().clone()
             for level in reversed(range(len(runner.positive))):
                 first[cells[cells[:, 1] == level, 0]] = points[cells[:, 1] == level]
-        if goal.aim is WRONG_AND_ACCEPTED and not runner.deployed.model.reject_rule:  # which these flips ignore
             assert goal.start is not None
             rows = goal.start.isneginf().all(1).nonzero()[:, 0]
             description = {"attack": BY_UNCERTAINTY, "eps": [*map(str, runner.positive.eps)], "scores": key}
-            runner.file(shard, description, {}, rows, result.broken[rows], None if first is None else first[rows])
+            runner.file(shard, description, {}, rows, result.broken[rows], first[rows])
         card = result.cost | {"probed": search.probed, "probe_wins": search.probe_wins}
         return self.store.put(self._namespace, key, card, {"scores": goal.aim.sign * result.values})
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from rsbench.attacks.ledger import WORST_CASE
 from rsbench.attacks.registry import find_attacks
 from rsbench.config.axes import REPEAT, Combination
 from rsbench.config.request import Request
@@ -65,15 +66,27 @@ def _requests(stage: str, request: Request, labels: pd.DataFrame) -> list[Reques
 
 
 def execute(name: str, request: Request) -> Study:
+    def run(own: Request) -> Any:
+        return command.execute(name, own, Path(own.settings.cache or request.folder.path / "cache"))
+
     labels, measures, ok, attacked = _labels(request.combinations), [], True, False
     requests = _requests(name, request, labels)
     requests[0].parent = request
+    results = []
     for number, own in enumerate(requests, 1):
         log.info("Run %d of %d: %s", number, len(requests), own.folder.path.name)
-        result = command.execute(name, own, Path(own.settings.cache or request.folder.path / "cache"))
+        results.append(run(own))
+    if "norm" in labels:
+        log.info("Counting each norm's examples under the others.")
+        results[:-1] = map(run, requests[:-1])
+    for own, result in zip(requests, results, strict=True):
         specs = own.settings.attack if isinstance(result, Results) else ()
         asked = find_attacks(specs, own.settings.grid().norm, own.functions)
-        measures.append(measures_of(result, [attack.name for attack in asked]))
+        names = [attack.name for attack in asked]
+        names += (
+            [*result.targeted.get("attack", ())] + [WORST_CASE] * ({*labels} - {REPEAT} == {"norm"}) if asked else []
+        )
+        measures.append(measures_of(result, names))
         attacked, ok = attacked or bool(asked) or "attack" in own.folder.stages, ok and getattr(result, "ok", True)
     study, cells = replace(tabulate_study(labels, measures, REPEAT), ok=ok), [own.folder.path.name for own in requests]
     record = {"settings": request.explicit, "data": None, "device": None, "cells": cells, "attacked": attacked}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rsbench.config.fields import GENERATED
 from rsbench.config.sections import Execution
 from rsbench.config.settings import FOR_ONE_COMMAND
 from rsbench.core.errors import unknown
@@ -24,6 +25,7 @@ from rsbench.report.uncertainty_text import Uncertainty
 from rsbench.stages import references
 from rsbench.stages.base import EvaluationStage
 from rsbench.stages.context import Context
+from rsbench.stages.corruptions import corrupted_sets, measured
 from rsbench.stages.preflight import check_accuracy, warning_notes
 from rsbench.stages.runner import AttackRunner
 from rsbench.stages.scorer import Scorer
@@ -54,6 +56,7 @@ class UncertaintyStage(EvaluationStage):
         self.require([], self.grid)
         self.ood = cache(lambda dataset: references.ood_sets(context, dataset, self.limit))
         self.validation = cache(lambda dataset: references.own_validation(context, dataset, self.limit))
+        self.corrupted = cache(lambda dataset: corrupted_sets(context, dataset, self.limit))
         # Format 1 at first kept no examples of these attacks. Repeating such a run does not attack again for them.
         earlier = context.folder.stages.get(name)
         lacked = earlier and earlier["settings"]["save_adversarial"] and not earlier.get("has_witnesses")
@@ -66,6 +69,7 @@ class UncertaintyStage(EvaluationStage):
         if self.settings.outliers and self.context.competitors:
             references.check_apart(self.settings, self.context.checkpoints.outliers, sets)
         self.validation(dataset)
+        self.corrupted(dataset)
 
     def runner(self, name: str, seed: int) -> AttackRunner:
         runner = super().runner(name, seed)
@@ -87,6 +91,7 @@ class UncertaintyStage(EvaluationStage):
             *(test.labels.numpy(), clean["predictions"], clean["log_probs"], clean["scores"], clean["misfits"]),
             thresholds=scorer.thresholds(),
             costs=scorer.costs,
+            corruptions=measured(scorer, self.corrupted(runner.dataset)),
         )
         thresholds = found.thresholds.scores if found.thresholds else np.full(len(names), np.nan)
         # Below every test score and the threshold, an input is as well hidden as it can be.
@@ -123,7 +128,8 @@ class UncertaintyStage(EvaluationStage):
             return ""
         scorer, n, schedule = self.scorer(runner), len(runner.test), SCHEDULES[self.settings.effort]
         names, given, outside = scorer.names, scorer.references, sum(len(one.split) for one in self.ood(runner.dataset))
-        workload.passes += ((runner.draws or 1) + 3 * ("odin" in names)) * (n + outside + len(given.validation or ()))
+        others = len(given.validation or ()) + sum(len(one.split) for one in self.corrupted(runner.dataset))
+        workload.passes += ((runner.draws or 1) + 3 * ("odin" in names)) * (n + outside + others)
         workload.passes += min(len(given.train or ()), MAX_SAMPLES) * ("mahalanobis" in names)
         first = sum(min(ways, runner.deployed.model.n_classes) * (2 * steps + 1) for ways, steps in schedule.rounds)
         for _ in runner.positive.eps:
@@ -136,6 +142,8 @@ class UncertaintyStage(EvaluationStage):
     def tabulate(self, values: Sequence[ScoreRecord]) -> Uncertainty:
         self._records = values = [record for record in values if record.model not in self.context.failures]
         notes = warning_notes(self.context) + [one.note for one in self.ood(self.dataset) if one.note]
+        if self.settings.corruptions == GENERATED:
+            notes.append("The corruptions were generated at ImageNet-C's strengths. Do not report them as CIFAR-10-C.")
         if abstaining := sorted({one.name for one in self.models() if one.abstains}):
             notes.append(
                 f"{', '.join(abstaining)}: these tables ignore its own reject rule, and take a reject class for a "

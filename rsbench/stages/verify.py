@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,12 @@ from torch import Tensor, nn
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.ledger import credited
 from rsbench.attacks.libraries.own import FROM_PYTHON
 from rsbench.attacks.registry import GOALS
-from rsbench.attacks.threats import ThreatGrid, find_norm
+from rsbench.attacks.threats import NORMS, ThreatGrid
 from rsbench.core.classifier import Classifier, rival_margin
 from rsbench.core.compute import Batcher, device_of, resolve_device
-from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.user_code import load_function
 from rsbench.data.dataset import Split, as_pixels
@@ -33,10 +32,11 @@ from rsbench.models.external.spec import ModelSpec
 from rsbench.report.claims import BORDER, Verification, settle
 from rsbench.stages import external
 from rsbench.stages.checkpoints import restore
+from rsbench.stages.examples import grid_of
 from rsbench.stages.verify_scores import check_scores, check_tables
 from rsbench.storage import keys
 from rsbench.storage.folder import RunFolder
-from rsbench.storage.store import Store
+from rsbench.storage.store import Entry, Store
 
 log = logging.getLogger(__name__)
 _TABLES = {"attack": ".", "audit": "audit", "uncertainty": "."}
@@ -106,8 +106,7 @@ class _Checker:
         return self.store.require(keys.SHARDS, listed.get("test", self.stage["test"])).card["shards"]
 
     def grid(self, eps: list[str]) -> ThreatGrid:
-        domain = Domain.from_record(self.stage["data"])
-        return ThreatGrid(find_norm(self.stage["settings"]["norm"]), tuple(map(Fraction, eps)), domain)
+        return grid_of(self.stage, eps)
 
     def _clean(self, key: str) -> tuple[Tensor, Tensor]:
         entry = self.store.get(keys.IMAGES, key)
@@ -165,29 +164,59 @@ class _Checker:
             x, labels = self._clean(images)
             index = indices.reindex(range(start, start + len(x)), fill_value=-1).to_numpy()
             samples = pd.DataFrame({"index": index, "label": labels})
-            yield samples.assign(
-                **who, attack="", eps=0.0, sole=True, **_weigh(model, x, labels, torch.ones(len(x)) > 0, "")
-            )
-            namespace = keys.of_subject(keys.WITNESSES, subject, self.stage["settings"]["norm"], listed["seed"])
-            entries = {key: self.store.get(namespace, key) for key in self.store.list_keys(namespace)}
-            runs = Counter(entry.card["attack"] for entry in entries.values() if entry)
-            for key, entry in entries.items():
-                if entry is None:
-                    self.problems += [f"The witnesses in {self.store.root / namespace / key}.safetensors were changed."]
-                elif len(rows := entry.tensors["rows"]):
-                    grid, levels, attack = self.grid(entry.card["eps"]), entry.tensors["levels"], entry.card["attack"]
-                    points = entry.tensors["points"].to(self.device)
-                    found = _weigh(model, points, labels[rows], grid.contains(points, x[rows], levels).cpu(), attack)
-                    eps = np.array(grid.eps, float)[levels.numpy()]
-                    sole = runs[attack] == 1 and subject in listed["subjects"]
-                    yield samples.iloc[rows.numpy()].assign(**who, attack=attack, eps=eps, sole=sole, **found)
+            yield samples.assign(**who, attack="", eps=0.0, sole=True, **_weigh(model, x, labels))
+            for norm in NORMS:
+                namespace = keys.of_subject(keys.WITNESSES, subject, norm, listed["seed"])
+                entries = {key: self.store.get(namespace, key) for key in self.store.list_keys(namespace)}
+                runs = Counter(entry.card["attack"] for entry in entries.values() if entry)
+                for key, entry in entries.items():
+                    if entry is None:
+                        self.problems += [
+                            f"The witnesses in {self.store.root / namespace / key}.safetensors were changed."
+                        ]
+                    elif len(entry.tensors["rows"]):
+                        sole = runs[entry.card["attack"]] == 1 and subject in listed["subjects"]
+                        for rows, found in self._witnesses(model, entry, norm, x, labels):
+                            yield samples.iloc[rows.numpy()].assign(**who, **{"sole": sole} | found)
+
+    def _witnesses(
+        self, model: DeployedModel, entry: Entry, norm: str, x: Tensor, labels: Tensor
+    ) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        """Each counts for its attack at the ε that it claims, and for the worst case at any ε that holds it.
+
+        Examples that were stored without their sizes are in no table but that of their own claim.
+        """
+        rows, points, attack = entry.tensors["rows"], entry.tensors["points"].to(self.device), entry.card["attack"]
+        own, claimed = self.stage["settings"]["norm"], np.full(len(rows), np.inf)
+        if norm == own:
+            grid, levels = self.grid(entry.card["eps"]), entry.tensors["levels"]
+            inside, claimed = grid.contains(points, x[rows], levels).cpu(), np.array(grid.eps, float)[levels.numpy()]
+            found = _weigh(model, points, labels[rows], attack, inside, entry.tensors.get("targets"))
+            yield rows, {"attack": attack, "eps": claimed, **found}
+        if keys.size(own) in entry.tensors:
+            grid = self.grid(self.stage["eps"])
+            levels = grid.levels_of(grid.norm.size(points, x[rows], grid.domain)).cpu()
+            eps = np.array([*map(float, grid.eps), np.inf])[levels.numpy()]
+            if (lower := torch.from_numpy(eps < claimed)).any():
+                found = _weigh(model, points[lower], labels[rows[lower]], name := credited(attack, norm))
+                yield rows[lower], {"attack": name, "eps": eps[lower.numpy()], "sole": False, **found}
 
 
-def _weigh(model: DeployedModel, points: Tensor, labels: Tensor, inside: Tensor, attack: str) -> dict[str, np.ndarray]:
+def _weigh(
+    model: DeployedModel,
+    points: Tensor,
+    labels: Tensor,
+    attack: str = "",
+    inside: Tensor | bool = True,
+    targets: Tensor | None = None,
+) -> dict[str, np.ndarray]:
     """With no ``attack`` they are clean samples, which count against the model also if it rejects them."""
     log_probs, excess = (part.cpu() for part in model.answers(points))
     goal = GOALS.get(attack.partition("@")[2], MISCLASSIFICATION)
-    wrong = torch.minimum(rival_margin(log_probs, labels), goal.lead(log_probs, labels)).nan_to_num(torch.inf)
+    reached = goal.lead(log_probs, labels) if targets is None else -rival_margin(log_probs, targets)
+    wrong = torch.minimum(rival_margin(log_probs, labels), reached).nan_to_num(
+        torch.inf if targets is None else -torch.inf
+    )
     lead = (wrong.fmin(-excess) if attack else wrong.fmax(excess)).numpy()
-    status = np.select([~inside.numpy() | (lead <= -BORDER), lead < BORDER], ["false", "borderline"], "holds")
+    status = np.select([~np.asarray(inside) | (lead <= -BORDER), lead < BORDER], ["false", "borderline"], "holds")
     return {"status": status, "lead": lead}

@@ -52,6 +52,12 @@ class RunFolder:
             raise InputError(f"{path} holds a grid of runs. Name one of them, such as {example}.")
         return folder
 
+    def runs_by_norm(self) -> list[Path]:
+        """Its own path; or for a grid whose only axis is the norm, those of its runs."""
+        cells = self.stages[STUDY]["cells"] if list(self.stages) == [STUDY] else []
+        is_by_norm = cells and all(re.fullmatch(r"norm=\w+", cell) for cell in cells)
+        return [self.path / "cells" / cell for cell in cells] if is_by_norm else [self.path]
+
     def read(self, name: str) -> dict[str, Any]:
         return read_versioned(self.path / name, FOLDER_FORMAT, _REMEDY) if (self.path / name).is_file() else {}
 

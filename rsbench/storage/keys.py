@@ -67,6 +67,11 @@ def of_subject(kind: str, subject: str, norm: str, seed: int) -> str:
     return f"{kind}/{subject}/{norm}-{seed}"
 
 
+def size(norm: str) -> str:
+    """The tensor of a result that has the size of each row's example in this norm."""
+    return f"size/{norm}"
+
+
 def attack(attack: Attack, grid: ThreatGrid, config: AttackConfig, shard: int, surrogate: str | None) -> dict[str, Any]:
     settings = {"steps": config.steps, "queries": config.queries, "effort": config.effort}
     found = {"attack": attack.name, "version": attack.version, "eps": [*map(str, grid.eps)]}

@@ -64,6 +64,8 @@ class ScoreRecord:
     uncovered: np.ndarray = field(init=False)
     """[n, G, K]: of the true class."""
     costs: dict[str, Cost] = field(default_factory=dict)
+    corruptions: list[dict[str, Any]] = field(default_factory=list)
+    """Its rows of that table."""
 
     def packed(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """(what JSON can hold, the arrays): enough to make its rows of the tables again."""
@@ -89,8 +91,12 @@ class ScoreRecord:
 
     @cached_property
     def probs(self) -> np.ndarray:
-        """[n, N]. Outputs with a NaN say nothing, so they are uniform."""
-        return np.nan_to_num(np.exp(self.log_probs), nan=1 / self.log_probs.shape[1]).clip(0, 1)
+        return probabilities(self.log_probs)
+
+
+def probabilities(log_probs: np.ndarray) -> np.ndarray:
+    """[n, N]. Outputs with a NaN say nothing, so they are uniform."""
+    return np.nan_to_num(np.exp(log_probs), nan=1 / log_probs.shape[1]).clip(0, 1)
 
 
 def fit_thresholds(scores: np.ndarray, nonconformity: np.ndarray, accept: float, coverage: float) -> Thresholds:

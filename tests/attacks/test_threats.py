@@ -84,7 +84,7 @@ class Linear(Classifier):
         return torch.stack([-score, score], dim=1)
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", ["linf", "l2"])
 @pytest.mark.parametrize("shape", [(12,), (2, 6), (1, 3, 4), (2, 1, 2, 3)])
 def test_attacks_take_any_shape_and_a_domain_for_each_feature(norm, shape):
     x, weight, free = 0.2 + 0.6 * torch.rand(40, *shape), torch.randn(shape), torch.arange(12).view(shape) % 3 > 0

@@ -7,19 +7,21 @@ from torch import Tensor
 
 from rsbench.attacks.adaptive import phases
 from rsbench.attacks.adaptive.acceptance import seek_acceptance
+from rsbench.attacks.adaptive.minimum_norm import MinimumNorm
+from rsbench.attacks.adaptive.places import search_places
 from rsbench.attacks.adaptive.rivals import nearest_rivals
 from rsbench.attacks.adaptive.scheduler import SCHEDULES, BudgetScheduler, Schedule
 from rsbench.attacks.adaptive.state import MAX_RIVALS, SearchState
 from rsbench.attacks.adaptive.subsets import search_subsets
 from rsbench.attacks.context import AttackConfig, AttackContext
 from rsbench.attacks.select_repair import Selection, applied, select_repairs
-from rsbench.attacks.square import as_images
+from rsbench.attacks.threats.base import ThreatGrid, as_images
 
 _STRIDE = 4  # a descent skips this part of the levels left: a try that fails costs about four that succeed
 
 
-def adaptive_passes(config: AttackConfig, _: int) -> float:
-    return {"quick": 90, "standard": 300, "thorough": 2400}[config.effort]
+def adaptive_passes(config: AttackConfig, grid: ThreatGrid) -> float:
+    return {"quick": 90, "standard": 300, "thorough": 2400}[config.effort] * grid.norm.cost
 
 
 def adaptive(context: AttackContext, schedule: Schedule | None = None, selection: Selection | None = None) -> None:
@@ -43,7 +45,8 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
         if repair in (selection.repairs[0], selection.exact) or not state.is_unbroken(rows).all():
             # Square is for where the gradients fail, and would learn nothing of the model from altered values.
             searches = repair is selection.exact or not selection.exact
-            _cascade(state, schedule if searches else replace(schedule, square=0, probe=0), rows)
+            own = schedule if searches else replace(schedule, square=0, probe=0)
+            _cascade(state, replace(own, minimum_norm=(0, 0)) if repair.blind else own, rows)
         if context.oracle.rule and repair is selection.repairs[0] and not repair.blind:
             seek_acceptance(state, *schedule.acceptance)
         if repair is selection.repairs[0] or (context.judge.level < before).any():
@@ -55,9 +58,11 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
 
 
 def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
-    context = state.context
+    context, smallest = state.context, MinimumNorm(state, *schedule.minimum_norm)
     while True:
         _survey(state, schedule, rows)
+        smallest.search(rows)
+        search_places(state, rows, schedule.places)
         scheduler = BudgetScheduler(state, schedule, rows)
         scheduler.each_rival()
         scheduler.take_turns()
@@ -74,7 +79,7 @@ def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
 def _survey(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
     """A margin can look safe because it faces the wrong rival, or because the gradients are masked."""
     if schedule.scout and len(rows := state.unbroken(rows)):
-        is_few = state.margins.shape[1] <= MAX_RIVALS + 1
+        is_few = state.margins.shape[1] <= MAX_RIVALS + 1 or state.context.goal.target_classes is not None
         for rivals in state.promising_rivals()[1:] if is_few else nearest_rivals(state, rows, schedule.rivals):
             phases.targeted(state, state.unbroken(rows), schedule.scout, rivals)
     if schedule.probe:

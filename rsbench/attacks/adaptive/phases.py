@@ -74,6 +74,11 @@ def polish(state: SearchState, rows: Tensor, length: int) -> None:
     _ascend(state, rows, state.point[rows], steps)
 
 
+def refine(state: SearchState, rows: Tensor, length: int, start: Tensor) -> None:
+    """Small steps up the margin, from an example that is a little too large."""
+    _ascend(state, rows, start, cosine(_MARGIN, length, _FIRST_POLISH))
+
+
 def probe(state: SearchState, rows: Tensor, length: int) -> None:
     """Square from its own start, which owes nothing to the gradients."""
     before = state.gap(rows)

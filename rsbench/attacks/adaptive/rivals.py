@@ -5,7 +5,6 @@ of every class at once, first rule out the rivals that no linear model could rea
 """
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -71,7 +70,7 @@ def _linear_gains(state: SearchState, rows: Tensor, rivals: Tensor) -> Tensor:
     def gains(rows: Tensor, rivals: Tensor) -> Tensor:
         threat, labels = context.threat(rows, state.level[rows]), context.labels[rows]
         towards = losses.towards(rivals, labels, state.margins.shape[1])
-        oracle = replace(context.oracle, labels=labels, counter=context.counter.branch(len(rows)))
+        oracle = context.oracle.of(rows)
         gradient = oracle.query(threat.origin, torch.arange(len(rows), device=rows.device), towards).gradient
         return (gradient * (threat.step(threat.origin, gradient, 1.0) - threat.origin)).flatten(1).sum(1)
 

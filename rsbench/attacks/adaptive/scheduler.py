@@ -54,6 +54,10 @@ class Schedule:
     """Queries of the last search, for rows and signals of a model that has no gradient."""
     acceptance: tuple[int, int] = (3, 40)
     """The rivals, and the steps towards each, of the last phase for a model that may abstain."""
+    minimum_norm: tuple[int, int] = (11, 100)
+    """The runs, and the steps of each, of the search for the smallest example."""
+    places: int = 1024
+    """About how many places of a patch are tried at first."""
 
     def for_noise(self) -> "Schedule":
         """Against a defence's strong noise, Square only fits the few draws that it sees. Long runs average it out."""
@@ -64,12 +68,12 @@ class Schedule:
 SCHEDULES: dict[Effort, Schedule] = {
     "quick": Schedule(
         scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05, rivals=100,
-        subsets=300, acceptance=(2, 20),
+        subsets=300, acceptance=(2, 20), minimum_norm=(2, 70), places=64,
     ),
     "standard": Schedule(),
     "thorough": Schedule(
         20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4, rivals=50_000,
-        subsets=10_000, acceptance=(9, 100),
+        subsets=10_000, acceptance=(9, 100), minimum_norm=(20, 250), places=8192,
     ),
 }  # fmt: skip
 

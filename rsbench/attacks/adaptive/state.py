@@ -48,7 +48,9 @@ class SearchState:
         return self.gap(rows).where(self.masked[rows], torch.inf)
 
     def promising_rivals(self) -> Tensor:
-        """[at most 9, n]: each sample's rivals, by the best margin seen for them."""
+        """[at most 9, n]: each sample's rivals, by the best margin seen for them. A target is the only one."""
+        if (targets := self.context.goal.target_classes) is not None:
+            return targets[None]
         return self.margins.topk(min(MAX_RIVALS, self.margins.shape[1] - 1)).indices.T
 
     def is_unbroken(self, rows: Tensor) -> Tensor:

@@ -60,7 +60,8 @@ def adapt(call: LibraryCall, norm: type[Threat]) -> Callable[[AttackContext], No
     art = import_art()
     kind = getattr(art.attacks.evasion, known[call.name])
     parameters = call.check_options(kind, {"estimator", "classifier", "eps", "norm", "targeted"})
-    call.check_norm((2, np.inf) if "norm" in parameters else (2,), norm)  # DeepFool and Boundary seek short L2 steps
+    orders = (2, np.inf, *[1] * ("eps_step" in parameters))  # of these, only the gradient attacks have L1
+    call.check_norm(orders if "norm" in parameters else (2,), norm)  # DeepFool and Boundary seek short L2 steps
 
     def propose(model: CountedModule, eps: float, x: Tensor, labels: Tensor, seed: int) -> Tensor:
         estimator = art.estimators.classification.PyTorchClassifier(

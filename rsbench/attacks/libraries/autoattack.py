@@ -12,7 +12,7 @@ from rsbench.attacks.threats import Threat
 from rsbench.core.errors import import_extra
 
 NAME, DISTRIBUTION = "autoattack", "pyautoattack"
-_NORMS: dict[float | None, str] = {math.inf: "Linf", 2: "L2"}
+_NORMS: dict[float | None, str] = {math.inf: "Linf", 2: "L2", 1: "L1"}
 _TARGETS = 9
 
 

@@ -170,7 +170,7 @@ def sweep(context: AttackContext, call: LibraryCall, propose: Proposer, bounded:
         try:
             with isolated(context) as seed, contextlib.redirect_stdout(io.StringIO()):
                 return (
-                    module.restored(propose(module, eps / frame.scale, x.clone(), labels.clone(), seed).detach().to(x)),
+                    module.restored(propose(module, frame.radius(eps), x.clone(), labels.clone(), seed).detach().to(x)),
                 )
         except Exception as error:
             if is_out_of_memory(error):

@@ -1,10 +1,11 @@
 """Other people's attacks take images [B, C, H, W] in [0, 1]. This shows them any input as one."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from rsbench.attacks.square import as_images
-from rsbench.attacks.threats import ThreatGrid
+from rsbench.attacks.threats.base import ThreatGrid, as_images
 from rsbench.core.domain import Domain
 
 
@@ -13,11 +14,15 @@ class UnitFrame:
 
     def __init__(self, x: Tensor, grid: ThreatGrid) -> None:
         self.shape, self.domain, self.scale = x.shape[1:], grid.domain, 1.0
+        self.counts = grid.norm.counts_pixels
         self.is_unit = not self.domain.recorded() and self.domain == Domain()
         if not self.is_unit:
-            reach, (low, high) = float(grid.eps[-1]), self.domain.limits(x)
+            reach, (low, high) = math.inf if self.counts else float(grid.eps[-1]), grid.norm.box(self.domain, x)
             self.low, self.high = (x - reach).clamp(low, high).amin(0), (x + reach).clamp(low, high).amax(0)
             self.scale = float((self.high - self.low).max())
+
+    def radius(self, eps: float) -> float:
+        return eps if self.counts else eps / self.scale
 
     def shown(self, x: Tensor) -> Tensor:
         return as_images(x if self.is_unit else ((x - self.low) / self.scale).clamp(0, 1))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -11,9 +12,15 @@ from rsbench.attacks.threats import Threat
 from rsbench.core.errors import import_extra, unknown
 
 DISTRIBUTION = "torchattacks"
-_RADIUS = ("eps", "max_epsilon")
-_NORMS: dict[float | None, str] = {math.inf: "Linf", 2: "L2"}
-_SHORTEST_IN_L2 = ("CW", "DeepFool")  # the others that take no ε work in L0 or L1, or do not attack
+_RADIUS = ("eps", "max_epsilon", "pixels")
+_NORMS: dict[float | None, str] = {math.inf: "Linf", 2: "L2", 1: "L1"}
+_ORDERS: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("CW", "DeepFool"), (2,)),
+    **dict.fromkeys(("EADL1", "EADEN"), (1,)),
+    **dict.fromkeys(("JSMA", "OnePixel", "Pixle", "SparseFool"), (0,)),
+    "FAB": (math.inf, 2, 1),
+}
+"""Of the attacks whose norm shows neither in their name nor in their parameters."""
 NEED_COLOUR = ("TIFGSM", "PIFGSM", "PIFGSMPP")
 _IN_L2 = {"PGD": "PGDL2", "PGDRS": "PGDRSL2"}
 _NEED_MORE_THAN_A_MODEL = ("LGV", "MultiAttack")
@@ -27,11 +34,14 @@ def adapt(call: LibraryCall, norm: type[Threat]) -> Callable[[AttackContext], No
     kind = getattr(torchattacks, _IN_L2.get(call.name, call.name) if norm.order == 2 else call.name)
     parameters = call.check_options(kind, {*_RADIUS, "model", "norm", "n_classes"})
     radius = next((name for name in _RADIUS if name in parameters), "")
-    own = 2 if kind.__name__.endswith("L2") or call.name in _SHORTEST_IN_L2 else math.inf if radius else 0
-    call.check_norm(_NORMS if "norm" in parameters else [own], norm)
+    usual = (
+        (math.inf, 2) if "norm" in parameters else (2,) if kind.__name__.endswith("L2") else (math.inf,) * bool(radius)
+    )
+    call.check_norm(_ORDERS.get(call.name, usual), norm)
 
     def propose(model: CountedModule, eps: float, x: Tensor, labels: Tensor, seed: int) -> Tensor:
-        ours = {"norm": _NORMS[norm.order], "n_classes": model.n_classes, "seed": seed, radius: eps}
+        ours: dict[str, Any] = {"norm": _NORMS.get(norm.order), "n_classes": model.n_classes, "seed": seed}
+        ours[radius] = round(eps) if norm.counts_pixels else eps
         if call.name == "SPSA":  # by default one step of 0.01, whatever ε is
             ours["lr"] = eps * min(1, 2.5 / call.options.get("nb_iter", 1))
         return kind(model, **call.arguments(parameters, ours, radius, "alpha"))(x, labels)

@@ -1,7 +1,8 @@
 """What an attacker may do to an input: a norm, a radius ε, and the domain of the data. Inputs are [B, ...]."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -9,8 +10,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from rsbench.core.choices import Kind
 from rsbench.core.compute import as_float64
 from rsbench.core.domain import TOLERANCE, Domain
+from rsbench.core.errors import InputError
 
 _ROUNDING = 2e-5  # relative; of a length that is summed over many features in float32
 _RANGE_IN_EPS = 32  # taken for the range of an unbounded feature; that of a pixel is as many times 8/255
@@ -29,6 +32,12 @@ class Threat(ABC):
     """The default of adversarial training, for ``grey``, ``colour`` and ``table`` data."""
     order: ClassVar[float | None] = None
     """The p of an Lp norm, as torchattacks and ART are told it."""
+    counts_pixels: ClassVar[bool] = False
+    """Whether ε is a whole number, in any units of the data."""
+    cost: ClassVar[float] = 1.0
+    """Roughly, of ``adaptive`` in this norm over that in L∞."""
+    near: ClassVar[float] = 0.0
+    """If above 0, ``adaptive`` seeks each sample's smallest example, and keeps on where that is under so many ε."""
 
     origin: Tensor
     radius: Tensor
@@ -57,6 +66,38 @@ class Threat(ABC):
         """Why this ε makes no sense, if it does not."""
         return ""
 
+    @classmethod
+    def misfit(cls, eps: float, shape: tuple[int, ...], kind: Kind, domain: Domain) -> str:
+        """Why this ε, which is above 0, makes no sense for such samples."""
+        return ""
+
+    @classmethod
+    def box(cls, domain: Domain, x: Tensor) -> tuple[Any, Any]:
+        """The (low, high) of each feature, which broadcast against the batch ``x``."""
+        return domain.limits(x)
+
+    @classmethod
+    def size(cls, points: Tensor, x: Tensor, domain: Domain) -> Tensor:
+        """[B] float64: the least ε whose ball holds each point. Infinite outside the box, and with a NaN."""
+        distance = cls.distance(as_float64(points) - as_float64(x))
+        in_box = (points.clamp(*cls.box(domain, x)) == points).flatten(1).all(1)
+        return distance.masked_fill(~in_box.to(distance.device), torch.inf)
+
+    def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, progress: float) -> Tensor:
+        """The proximal step of that search, after a gradient step from ``offsets`` to ``moved``.
+
+        By default it penalises the L1 norm, whose examples are also among the smallest in other norms.
+        """
+        return moved.sign() * (moved.abs() - weights).relu()
+
+    def places(self, most: int) -> Tensor | None:
+        """[P, 2] spread evenly, for a threat that is a union of boxes, which ``adaptive`` then searches one by one."""
+        return None
+
+    def within(self, places: Tensor) -> Self:
+        """Only the box at each sample's place, or at the nearest one that exists."""
+        raise NotImplementedError
+
     def square_start(self, generator: torch.Generator) -> Tensor:
         """The first point of Square Attack, which sees all inputs as [B, C, H, W]."""
         return self.random_corner(generator)
@@ -69,15 +110,27 @@ class Threat(ABC):
 
     @cached_property
     def limits(self) -> tuple[Any, Any]:
-        """The domain's (low, high), which broadcast against the batch."""
-        return self.domain.limits(self.origin)
+        return self.box(self.domain, self.origin)
+
+    @cached_property
+    def span(self) -> Tensor:
+        """The width of each feature's range, or that of the ball if it is less. Never 0."""
+        width = torch.as_tensor(self.limits[1] - self.limits[0]).to(self.origin)
+        width = width.masked_fill(width == 0, 1)
+        return width if self.counts_pixels else width.minimum(2 * self.radius)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(self, origin=self.origin[rows], radius=self.radius[rows])
+        parts = {one.name: getattr(self, one.name) for one in fields(self)}
+        taken: dict[str, Any] = {name: part[rows] for name, part in parts.items() if isinstance(part, Tensor)}
+        return replace(self, **taken)
 
     def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
         """One projected step uphill, of ``size`` times the radius."""
         return self.project(torch.addcmul(points, self.radius, self.steepest(gradient, points), value=size))
+
+    def advance(self, points: Tensor, gradient: Tensor, size: float) -> tuple[Self, Tensor]:
+        """One `step` of a run. A threat whose best step depends on the earlier ones keeps them in the copy it gives."""
+        return self, self.step(points, gradient, size)
 
     def random_corner(self, generator: torch.Generator) -> Tensor:
         """A random extreme point of the ball, moved into the domain."""
@@ -98,6 +151,10 @@ class ThreatGrid:
 
     def at(self, *eps: Fraction) -> Self:
         return replace(self, eps=tuple(sorted(set(eps))))
+
+    def check(self, shape: tuple[int, ...], kind: Kind, domain: Domain) -> None:
+        for why in filter(None, (self.norm.misfit(float(eps), shape, kind, domain) for eps in self.eps[::-1] if eps)):
+            raise InputError(f"{why}.")
 
     def widest(self, shape: tuple[int, ...]) -> float:
         """The ε at which a ball holds the whole domain."""
@@ -121,10 +178,21 @@ class ThreatGrid:
 
     def contains(self, points: Tensor, x: Tensor, levels: Tensor | int = -1) -> Tensor:
         """[B] bool, measured in float64. A point with a NaN is never inside."""
-        distance = self.norm.distance(as_float64(points) - as_float64(x))
-        radii = distance.new_tensor([*map(float, self.eps)])[torch.as_tensor(levels, device=distance.device)]
-        in_domain = (points.clamp(*self.domain.limits(x)) == points).flatten(1).all(1)
-        return in_domain & (distance <= radii + TOLERANCE * (radii if self.domain.own_units else 1)).to(x.device)
+        sizes = self.norm.size(points, x, self.domain)
+        return (sizes <= sizes.new_tensor(self._reaches)[torch.as_tensor(levels, device=sizes.device)]).to(x.device)
+
+    def levels_of(self, sizes: Tensor) -> Tensor:
+        """[B]: the first level whose ball holds a point of each size, or the number of levels."""
+        return torch.searchsorted(sizes.new_tensor(self._reaches), sizes.contiguous())
+
+    @property
+    def _reaches(self) -> list[float]:
+        return [eps and eps + TOLERANCE * (eps if self.domain.own_units else 1) for eps in map(float, self.eps)]
+
+
+def as_images(x: Tensor) -> Tensor:
+    """[B, C, H, W]. A row or a signal is an image of one line, and a clip's frames are further channels."""
+    return x.flatten(1, -3) if x.ndim >= 4 else x.reshape(len(x), math.prod(x.shape[1:-1]), 1, x.shape[-1])
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
@@ -136,10 +204,15 @@ def squared_length(batch: Tensor) -> Tensor:
     return batch.square().sum(tuple(range(1, batch.ndim)), keepdim=True)
 
 
+def unit_peak(batch: Tensor) -> Tensor:
+    """Each sample scaled to a largest magnitude of 1. Zero stays zero."""
+    largest = batch.abs().amax(tuple(range(1, batch.ndim)), keepdim=True)
+    return batch / largest.masked_fill(largest == 0, 1)
+
+
 def unit_length(batch: Tensor) -> Tensor:
     """Each sample scaled to an L2 length of 1, however tiny or huge it is. Zero stays zero."""
-    largest = batch.abs().amax(tuple(range(1, batch.ndim)), keepdim=True)
-    batch = batch / largest.masked_fill(largest == 0, 1)
+    batch = unit_peak(batch)
     return batch / squared_length(batch).sqrt().clamp_min(1)
 
 

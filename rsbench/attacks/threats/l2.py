@@ -5,15 +5,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rsbench.attacks.threats.base import Threat, random_signs, random_window, squared_length, unit_length
+from rsbench.attacks.threats.base import Threat, per_sample, random_signs, random_window, squared_length, unit_length
 from rsbench.core.domain import TOLERANCE
 
 _PROJECTION_ROUNDS = 2
 _TILES = 5
+_SPARSE_SHARE = 0.6  # of a search for the smallest example
 
 
 class L2(Threat):
-    symbol, order = "L2", 2
+    symbol, order, cost, near = "L2", 2, 2.0, 1.2
     default_grid, default_eps = "0:0.5", "0.5"
     training_eps = {"grey": 1.0, "colour": 0.5, "table": 0.1}  # noqa: RUF012
 
@@ -47,6 +48,12 @@ class L2(Threat):
         direction = unit_length(torch.randn(self.origin.shape, generator=generator))
         length = torch.rand(self.radius.shape, generator=generator) ** (1 / direction[0].numel())
         return self.project(torch.addcmul(self.origin, self.radius, (direction * length).to(self.origin)))
+
+    def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, progress: float) -> Tensor:
+        if progress < _SPARSE_SHARE:
+            return super().shrunk(moved, weights, offsets, progress)
+        peak = per_sample(offsets.flatten(1).abs().amax(1), offsets)  # on which the pull then stays as it was
+        return moved / (1 + weights / peak.maximum(self.radius / 100))
 
     def square_start(self, generator: torch.Generator) -> Tensor:
         """Tiles of dipoles."""

@@ -16,6 +16,7 @@ from rsbench.report.paper.data import Example, ReportData
 from rsbench.report.paper.pairs import LEVEL
 from rsbench.report.results import outcome_shares
 from rsbench.report.tables import NORM_NAMES, attack_order, eps_label
+from rsbench.report.targeted import SUCCESS_RATES, success_rates
 
 _SHOWN_SIDE = 96  # pixels
 _SEVERITY = ("masked", "weak-attack", "inconclusive", "no-evidence")
@@ -101,6 +102,10 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
     if len(rejection := data.table("rejection")):
         shares, words = outcome_shares(rejection), f"What becomes of the samples of a model that may abstain, {setting}"
         tables.append(Table("abstention", words, ["Model", "Outcome", *titles], cells(shares), 2))
+    if len(targeted := data.table("targeted")):
+        tables.append(
+            Table("targeted", f"{SUCCESS_RATES}.", ["Model", "Attack", *titles], cells(success_rates(targeted)), 2)
+        )
     unfair = pairs[pairs["note"] != ""].drop_duplicates(["model", "other"])
     spared = [f"{row.model} is not ranked above {row.other}: {row.note}." for row in unfair.itertuples()]
     yield Section("Comparison", tables=tables, notes=[*spared, *data.notes("attack")])

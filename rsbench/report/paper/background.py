@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from rsbench.report.corruptions import corruption_tables
 from rsbench.report.layout import Cell, Section, Table, by_eps, cells, eps_title, over_seeds
 from rsbench.report.paper.data import ReportData
 from rsbench.report.uncertainty_text import headline
@@ -28,6 +29,7 @@ _FIGURES = {
     "uncertainty_ood_by_eps": "OoD detection under attack.",
     "uncertainty_reliability": "Reliability on clean samples.",
     "uncertainty_risk_coverage": "The error rate among the samples that each model is surest of.",
+    "corruptions": "Common corruptions.",
 }
 
 
@@ -61,6 +63,7 @@ def uncertainty(data: ReportData) -> Iterator[Section]:
     for name, (metric, words) in _BY_EPS.items():
         if len(rows := calibration[calibration["metric"].str.startswith(f"{metric}:")].dropna(subset="value")):
             tables += _by_score(name, words, rows.assign(score=rows["metric"].str.partition(":")[2]), "value")
+    tables += corruption_tables(corruptions) if len(corruptions := data.table("corruptions")) else []
     evidence = [f"{row.model} is {row.verdict}. {row.explanation}" for row in data.table("evidence").itertuples()]
     notes = [*evidence, *data.notes("uncertainty")]
     yield Section("Uncertainty", tables=tables, pictures=data.pictures(_FIGURES), notes=notes)

@@ -23,7 +23,7 @@ from rsbench.storage.store import Store
 REPORTED = ("attack", "audit", "uncertainty")
 _TABLES = (
     *("accuracy", "samples", "clean", "cost", "verdicts", "audit/cost"),
-    *("ood", "calibration", "evidence", "uncertainty/cost", "rejection"),
+    *("ood", "calibration", "evidence", "uncertainty/cost", "rejection", "targeted", "corruptions"),
 )
 _SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
 _EXAMPLES = 3  # of each model
@@ -43,6 +43,7 @@ def write_report(
     paths = [*dict.fromkeys(Path(folder).resolve() for folder in folders or [out or "runs/digits"])]
     if len(paths) > 1 and not out:
         raise InputError("A report of several run folders needs a place of its own. Give --out.")
+    paths = [cell for path in paths for cell in RunFolder(path).runs_by_norm()]
     short = len({path.name for path in paths}) == len(paths)
     sources = [_read(path, path.name if short else str(path), images) for path in paths]
     _check_comparable(sources)
