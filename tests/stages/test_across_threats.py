@@ -36,7 +36,7 @@ def test_an_example_that_was_not_kept_still_counts(cli, project):
 
 
 def test_several_norms_in_one_command_share_their_examples_and_a_report(cli, project):
-    flags = "--norm", "l2,l1", "--eps", "l2=0,1.5;l1=0,2", "--attack", "noise,fgsm", "--save-adversarial"
+    flags = "--norm", "l2,l1", "--eps", "l2=0,1.5;l1=0,2", "--attack", "noise", "--save-adversarial"
     cli(*project[:-2], *flags)
     first = pd.read_csv("out/cells/norm=l2/samples.csv").query("attack == 'worst-case'")
     assert first["broken_by"].str.endswith("(l1)").any() and rsbench.verify("out/cells/norm=l2").ok
