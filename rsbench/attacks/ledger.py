@@ -19,9 +19,8 @@ class Ledger:
         self.eps = np.where(wrong_when_clean, 0.0, np.inf)
         self.by = np.full(len(self.eps), "", dtype=object)
 
-    def enter(self, attack: str, rows: slice, grid: Sequence[Fraction], broken: np.ndarray) -> None:
-        """``broken`` is [rows, len(grid)]. Of two attacks that tie, the first by name is credited."""
-        found = smallest_eps(grid, broken)
+    def enter(self, attack: str, rows: slice, found: np.ndarray) -> None:
+        """``found`` has each row's smallest ε. Of two attacks that tie, the first by name is credited."""
         known, by = self.eps[rows], self.by[rows]
         better = (found < known) | ((found == known) & (attack < by))
         known[better], by[better] = found[better], attack

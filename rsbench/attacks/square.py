@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rsbench.attacks.ascent import Observer
 from rsbench.attacks.oracle import ModelOracle, Response
-from rsbench.attacks.threats.base import Threat, as_images, per_sample
+from rsbench.attacks.threats.base import Threat, per_sample
 
 FIRST_SHARE = 0.8  # of the image, covered by the first squares
 # The share halves at each of these points of the run. They are the paper's, out of 10,000 queries.
@@ -35,9 +35,9 @@ def square_search(
     """
     if not len(rows):
         return
-    shape, images = threat.origin.shape[1:], as_images(threat.origin)
+    shape, images = threat.origin.shape[1:], threat.as_images(threat.origin)
     threat = replace(threat, origin=images, radius=per_sample(threat.radius, images))
-    best = threat.square_start(oracle.generator) if start is None else threat.project(as_images(start))
+    best = threat.square_start(oracle.generator) if start is None else threat.project(threat.as_images(start))
     best_score = torch.full_like(rows, -torch.inf, dtype=best.dtype)
     draws = oracle.fresh_draws()  # the same throughout, or noise would swamp the comparisons
     for query in range(queries):

@@ -32,7 +32,10 @@ _ORDER_SEED = 0  # NumPy's RandomState keeps its stream across versions, so spli
 def as_pixels(images: Tensor, device: torch.device | None = None) -> Tensor:
     """Stored images as float32 in [0, 1]."""
     images = images.to(device)
-    return images.float().div_(255) if images.dtype == torch.uint8 else images
+    if images.dtype != torch.uint8:
+        return images
+    # By a plain number, CUDA multiplies with the reciprocal. Pixels would then differ from the CPU's, which L0 counts.
+    return images.float().div_(images.new_full((), 255))
 
 
 @dataclass(frozen=True)

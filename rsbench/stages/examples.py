@@ -2,9 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
-from fractions import Fraction
-from itertools import product
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,53 +10,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsbench.attacks.ledger import credited, smallest_eps
-from rsbench.attacks.threats import NORMS, ThreatGrid, find_norm
-from rsbench.core.domain import Domain
+from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.errors import InputError, unknown
 from rsbench.data.dataset import as_pixels
 from rsbench.data.scale import Unscale
 from rsbench.report.results import Examples
+from rsbench.stages.breaks import broken_at, grid_of, under_any_norm
 from rsbench.storage import keys
 from rsbench.storage.files import write_atomically
 from rsbench.storage.folder import RunFolder
-from rsbench.storage.store import Entry, Store
+from rsbench.storage.store import Store
 
 
 def gathered(store: Store, listed: dict[str, Any], norm: str, grid: ThreatGrid, clean: Tensor) -> Examples:
     """``listed`` is a model as a manifest lists it, and ``clean`` its test samples. No example lies beyond the grid."""
     n, points, top = len(clean), clean.clone(), float(grid.eps[-1])
     found, claimed, attacks = np.full(n, np.inf), np.full(n, np.inf), np.full(n, "", object)
-
-    def by_size(entry: Entry) -> np.ndarray:
-        sizes = entry.tensors.get(keys.size(norm), torch.full(entry.tensors["rows"].shape, torch.inf))
-        return np.array([*map(float, grid.eps), np.inf])[grid.levels_of(sizes).numpy()]
-
-    for (subject, start), other in product(_shards(store, listed), NORMS):
-        for entry in store.entries(keys.of_subject(keys.RESULTS, subject, other, listed["seed"])):
-            rows, eps = start + entry.tensors["rows"].numpy(), by_size(entry)
-            if other == norm:
-                eps = np.minimum(
-                    eps, smallest_eps([*map(Fraction, entry.card["eps"])], entry.tensors["broken"].numpy())
-                )
+    for subject, start in _shards(store, listed):
+        for entry, made_for in under_any_norm(store, keys.RESULTS, subject, listed["seed"]):
+            rows, (_, eps) = start + entry.tensors["rows"].numpy(), broken_at(entry, made_for, norm, grid)
             np.minimum.at(claimed, rows[rows < n], eps[rows < n])
-        namespace = keys.of_subject(keys.WITNESSES, subject, other, listed["seed"])
-        for entry in filter(None, (store.get(namespace, key) for key in store.list_keys(namespace))):
-            rows, eps, name = start + entry.tensors["rows"].numpy(), by_size(entry), entry.card["attack"]
-            if other == norm:
-                eps = np.minimum(
-                    eps, np.array([*map(Fraction, entry.card["eps"])], float)[entry.tensors["levels"].numpy()]
-                )
+        for entry, made_for in under_any_norm(store, keys.WITNESSES, subject, listed["seed"]):
+            rows, (attack, eps) = start + entry.tensors["rows"].numpy(), broken_at(entry, made_for, norm, grid)
             better = (rows < n) & (eps <= top) & (eps < found[rows.clip(max=n - 1)])
             points[rows[better]], found[rows[better]] = entry.tensors["points"][better], eps[better]
-            attacks[rows[better]] = name if other == norm else credited(name, other)
+            attacks[rows[better]] = attack
     return Examples(clean, points, found, attacks, int(((claimed < found) & (claimed <= top)).sum()))
-
-
-def grid_of(stage: dict[str, Any], eps: Sequence[str]) -> ThreatGrid:
-    """``stage`` is a manifest's record."""
-    norm, domain = find_norm(stage["settings"]["norm"]), Domain.from_record(stage["data"])
-    return ThreatGrid(norm, tuple(map(Fraction, eps)), domain)
 
 
 def _shards(store: Store, listed: dict[str, Any]) -> Iterator[tuple[str, int]]:

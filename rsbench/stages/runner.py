@@ -5,9 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
-from itertools import product
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,11 +16,11 @@ from rsbench.attacks.attack import Attack, result_of, run_attack
 from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.judge import Judge
-from rsbench.attacks.ledger import AttackRecord, Ledger, Record, credited
+from rsbench.attacks.ledger import AttackRecord, Ledger, Record
 from rsbench.attacks.oracle import EOT_DRAWS
 from rsbench.attacks.registry import find_attack
 from rsbench.attacks.targeted import Toward
-from rsbench.attacks.threats import NORMS, ThreatGrid
+from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import decide
 from rsbench.core.deadline import TimeUp
 from rsbench.core.digest import digest
@@ -31,6 +29,7 @@ from rsbench.core.progress import portion, progress_bar
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.models.competitor import Competitor
+from rsbench.stages.breaks import broken_at, sizes_of, under_any_norm
 from rsbench.stages.context import Context
 from rsbench.stages.handles import ModelHandle, probe_images
 from rsbench.stages.watch import Watch
@@ -93,8 +92,8 @@ class AttackRunner:
     def subject(self, shard: Shard) -> str:
         return keys.subject(self.model.key, shard.split.fingerprint, self.draws, self.domain)
 
-    def _namespace(self, kind: str, shard: Shard, norm: str | None = None) -> str:
-        return keys.of_subject(kind, self.subject(shard), norm or self.settings.norm, self.model.seed)
+    def _namespace(self, kind: str, shard: Shard) -> str:
+        return keys.of_subject(kind, self.subject(shard), self.settings.norm, self.model.seed)
 
     def _clean(self, shard: Shard) -> Entry:
         def predict() -> tuple[Card, dict[str, Tensor]]:
@@ -221,11 +220,8 @@ class AttackRunner:
         Witnesses go first, so that no stored result lacks them.
         """
         key, everything, points = digest(about), self.settings.save_adversarial or keeps_all, points.cpu()
-        x, found = as_pixels(shard.split.images())[rows], broken.any(1)
-        sizes = {
-            keys.size(name): norm.size(points, x, self.positive.domain).masked_fill(~found, torch.inf)
-            for name, norm in NORMS.items()
-        }
+        found = broken.any(1)
+        sizes = sizes_of(points, as_pixels(shard.split.images())[rows], found, self.positive.domain)
         aims = {} if targets is None else {"targets": targets.cpu()}
         wanted = found & (everything or found.cumsum(0) <= FEW_WITNESSES)
         if self.context.keeps_examples:  # the smallest of each sample in each norm, which take far less room than all
@@ -271,24 +267,18 @@ class AttackRunner:
                 found += [one for one in versions if all(self._stored(keys.RESULTS, s, one) for s in self.shards)][:1]
         return found
 
-    def _enter(self, record: Record, shard: Shard, entry: Entry, norm: str) -> None:
-        """An example that was found under ``norm`` also counts at every ε of this runner's norm that holds it."""
-        name, is_own = entry.card["attack"], norm == self.settings.norm
-        found = [([*map(Fraction, entry.card["eps"])], entry.tensors["broken"])] * is_own
-        if (sizes := entry.tensors.get(keys.size(self.settings.norm))) is not None:
-            found.append(
-                ([*self.positive.eps], self.positive.levels_of(sizes)[:, None] <= torch.arange(len(self.positive)))
-            )
-        for (grid, broken), ledger in product(found, filter(None, (record.ledger, record.wrong_accepted))):
-            whole = _of_shard(broken, entry, shard)[: len(self.test) - shard.rows.start]
-            ledger.enter(name if is_own else credited(name, norm), shard.rows, grid, whole)
+    def _enter(self, record: Record, shard: Shard, entry: Entry, made_for: str) -> None:
+        attack, eps = broken_at(entry, made_for, self.settings.norm, self.positive)
+        eps = _of_shard(torch.from_numpy(eps), entry, shard, np.inf)[: len(self.test) - shard.rows.start]
+        for ledger in filter(None, (record.ledger, record.wrong_accepted)):
+            ledger.enter(attack, shard.rows, eps)
 
     def read(self, attacks: Sequence[Attack]) -> Record:
         """These stored attacks, and the ledger of all that is stored for these samples, under any norm."""
         record, grid = self.clean(), self.grid.eps
-        for shard, norm in product((*self.shards, *self.overlapping), NORMS):
-            for entry in self.store.entries(self._namespace(keys.RESULTS, shard, norm)):
-                self._enter(record, shard, entry, norm)
+        for shard in (*self.shards, *self.overlapping):
+            for stored in under_any_norm(self.store, keys.RESULTS, self.subject(shard), self.model.seed):
+                self._enter(record, shard, *stored)
         for attack in attacks:
             entries = [self._stored(keys.RESULTS, shard, attack) for shard in self.shards]
             cards, broken = [entry.card for entry in entries if entry], np.tile(record.wrong[:, None], len(grid))
@@ -333,7 +323,7 @@ class AttackRunner:
         return self.model.listed | own | {"overlapping": others}
 
 
-def _of_shard(values: Tensor, entry: Entry, shard: Shard, fill: int = 0) -> np.ndarray:
+def _of_shard(values: Tensor, entry: Entry, shard: Shard, fill: float) -> np.ndarray:
     """[shard, ...]: a result holds only the samples that were attacked."""
     whole = values.new_full((len(shard.split), *values.shape[1:]), fill)
     return whole.index_put_((entry.tensors["rows"],), values).numpy()

@@ -31,8 +31,8 @@ from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
 from rsbench.report.claims import BORDER, Verification, settle
 from rsbench.stages import external
+from rsbench.stages.breaks import claimed_eps, eps_holding, grid_of
 from rsbench.stages.checkpoints import restore
-from rsbench.stages.examples import grid_of
 from rsbench.stages.verify_scores import check_scores, check_tables
 from rsbench.storage import keys
 from rsbench.storage.folder import RunFolder
@@ -189,14 +189,13 @@ class _Checker:
         rows, points, attack = entry.tensors["rows"], entry.tensors["points"].to(self.device), entry.card["attack"]
         own, claimed = self.stage["settings"]["norm"], np.full(len(rows), np.inf)
         if norm == own:
-            grid, levels = self.grid(entry.card["eps"]), entry.tensors["levels"]
-            inside, claimed = grid.contains(points, x[rows], levels).cpu(), np.array(grid.eps, float)[levels.numpy()]
+            inside = self.grid(entry.card["eps"]).contains(points, x[rows], entry.tensors["levels"]).cpu()
+            claimed = claimed_eps(entry)
             found = _weigh(model, points, labels[rows], attack, inside, entry.tensors.get("targets"))
             yield rows, {"attack": attack, "eps": claimed, **found}
         if keys.size(own) in entry.tensors:
             grid = self.grid(self.stage["eps"])
-            levels = grid.levels_of(grid.norm.size(points, x[rows], grid.domain)).cpu()
-            eps = np.array([*map(float, grid.eps), np.inf])[levels.numpy()]
+            eps = eps_holding(grid.norm.size(points, x[rows], grid.domain), grid)
             if (lower := torch.from_numpy(eps < claimed)).any():
                 found = _weigh(model, points[lower], labels[rows[lower]], name := credited(attack, norm))
                 yield rows[lower], {"attack": name, "eps": eps[lower.numpy()], "sole": False, **found}

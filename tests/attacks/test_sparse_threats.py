@@ -34,7 +34,7 @@ def most_gain(w, x, norm, eps, low=0.0, high=1.0):
 
 def exactly_broken_at(model, x, y, norm, grid, **box):
     weight, scores = model[1].weight.double().numpy(), model(x).double().numpy()
-    planes = x.shape[1:] if x.ndim == 4 else (x[0].numel() // x.shape[-1], 1, x.shape[-1])
+    planes = x.shape[1:] if x.ndim == 4 else (1, 1, *x.shape[1:])[-3:]
     box, found = {name: limit.reshape(planes) for name, limit in box.items()}, np.full(len(x), np.inf)
     for (row, label), rival, eps in itertools.product(enumerate(y.tolist()), range(len(weight)), grid):
         w, point = (weight[rival] - weight[label]).reshape(planes), x[row].double().numpy().reshape(planes)
@@ -52,7 +52,7 @@ def confident(classes, shape, seed):
 
 
 @pytest.mark.parametrize("norm", SPARSE)
-@pytest.mark.parametrize(("classes", "shape"), [(2, (3, 5, 6)), (10, (1, 7, 6)), (14, (2, 12))])
+@pytest.mark.parametrize(("classes", "shape"), [(2, (3, 5, 6)), (10, (1, 7, 6)), (14, (4, 7))])
 def test_no_attack_beats_the_truth_and_adaptive_meets_it(norm, classes, shape):
     (model, x, y), grid = confident(classes, shape, classes), [0.7, 2, 4.5] if norm == "l1" else [1, 2, 4]
     truth = exactly_broken_at(model, x, y, norm, grid)
@@ -83,6 +83,7 @@ def test_sizes():
     offsets = torch.zeros(3, 3, 6, 8)
     offsets[1, :, 2, 3], offsets[2, 0, 1, 2], offsets[2, 2, 3, 6] = 0.5, -0.25, 1e-9
     sizes = {norm: NORMS[norm].distance(offsets).tolist() for norm in SPARSE}
+    assert NORMS["l0"].distance(torch.ones(1, 5, 6)) == 30  # a grey image without its channel
     assert sizes == {"l1": [0, 1.5, 0.25], "l0": [0, 1, 2], "patch": [0, 1, 5]}
 
 

@@ -15,7 +15,7 @@ from rsbench.attacks.ascent import cosine, projected_ascent
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import Response
 
-_VALUES_AT_ONCE = 2**23
+_VALUES_AT_ONCE, _MOST_VALUES = 2**23, 2**25  # of all candidates; the second limits the places of a large image
 _NEIGHBOURS = torch.cartesian_prod(*[torch.tensor([0, -1, 1])] * 2)
 _FIRST_STEPS, _STEPS, _LAST_STEPS = 3, 6, 30
 
@@ -32,7 +32,7 @@ class _Candidates(NamedTuple):
 
 def search_places(state: SearchState, rows: Tensor, most: int) -> None:
     """``most`` is about the number of places that each sample starts from."""
-    rows = state.unbroken(rows)
+    rows, most = state.unbroken(rows), min(most, math.ceil(_MOST_VALUES / state.point[0].numel()))
     for level in state.level[rows].unique().tolist() if most else ():
         own = rows[state.level[rows] == level]
         if (places := state.context.threat(own[:1], level).places(most)) is not None:
@@ -44,7 +44,8 @@ def _search(state: SearchState, rows: Tensor, places: Tensor, most: int) -> None
     x, second, later = state.context.x[rows], math.ceil(most**0.5 / 4), math.ceil(most**0.5 / 8)
     found = _Candidates(rows, places.expand(len(rows), -1, -1), x[:, None].expand(-1, len(places), *x.shape[1:]))
     found = _ascend(state, found, _FIRST_STEPS, afresh=True).best(second, len(_NEIGHBOURS))
-    shifts = _NEIGHBOURS.to(places).repeat(found.places.shape[1] // len(_NEIGHBOURS), 1)
+    spacing = max(1, round(float(places.max()) / max(len(line.unique()) for line in places.T) / 2))
+    shifts = spacing * _NEIGHBOURS.to(places).repeat(found.places.shape[1] // len(_NEIGHBOURS), 1)
     found = _ascend(state, found._replace(places=found.places + shifts), _STEPS)
     rivals = state.promising_rivals().T[found.rows]
     aimed = found.best(later, rivals.shape[1])

@@ -98,8 +98,12 @@ class Threat(ABC):
         """Only the box at each sample's place, or at the nearest one that exists."""
         raise NotImplementedError
 
+    @staticmethod
+    def as_images(x: Tensor) -> Tensor:
+        return as_images(x)
+
     def square_start(self, generator: torch.Generator) -> Tensor:
-        """The first point of Square Attack, which sees all inputs as [B, C, H, W]."""
+        """The first point of Square Attack, which sees all inputs `as_images`."""
         return self.random_corner(generator)
 
     def square_step(self, points: Tensor, side: int, generator: torch.Generator) -> Tensor:

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from rsbench.attacks.threats.base import as_images
-from rsbench.attacks.threats.pixels import PixelThreat, changed_pixels
+from rsbench.attacks.threats.pixels import PixelThreat, as_planes, changed_pixels
 
 _FIRST_SWAP = 0.5  # of the changed pixels, in one query of the black-box search
 _L1_SHARE = 0.5  # of a search for the smallest example
@@ -32,8 +31,8 @@ class L0(PixelThreat):
     def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, progress: float) -> Tensor:
         """Reweighted L1 (Candès et al. 2008): a pixel that has changed much may change more for little."""
         if progress >= _L1_SHARE:
-            changes = as_images(offsets.abs() / self.span).amax(1, keepdim=True)
-            weights = (as_images(weights) * (_KNEE + 0.5) / (_KNEE + changes)).view(moved.shape)
+            changes = as_planes(offsets.abs() / self.span).amax(1, keepdim=True)
+            weights = (as_planes(weights) * (_KNEE + 0.5) / (_KNEE + changes)).view(moved.shape)
         return super().shrunk(moved, weights / self.span, offsets, progress)
 
     def square_step(self, points: Tensor, side: int, generator: torch.Generator) -> Tensor:
@@ -41,12 +40,10 @@ class L0(PixelThreat):
         content, changed = self._content(generator), changed_pixels(points - self.origin)
         lots = torch.rand(2, *changed.shape, generator=generator).to(points)
         budget = self.radius.flatten(1).ceil()
-        kept = changed & _first(
-            lots[0] * changed, budget - (budget * _FIRST_SWAP * side**2 / math.prod(points.shape[2:])).ceil()
-        )
-        return self._only(
-            self.chosen(kept + lots[1] * changed_pixels(content - self.origin)), points.where(kept[:, None], content)
-        )
+        swapped = (budget * _FIRST_SWAP * side**2 / math.prod(points.shape[2:])).ceil()
+        kept = changed & _first(lots[0] * changed, budget - swapped)
+        chosen = self.chosen(kept + lots[1] * changed_pixels(content - self.origin))
+        return self._only(chosen, points.where(kept[:, None], content))
 
 
 def _first(worth: Tensor, counts: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Patches: one square with a side of ε pixels, of any content, anywhere. In a signal it is a stretch of ε moments."""
+"""Patches: one square with a side of ε pixels, of any content, anywhere. In a single line it is a run of ε."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rsbench.attacks.threats.base import as_images, random_signs
-from rsbench.attacks.threats.pixels import PixelThreat, changed_pixels
+from rsbench.attacks.threats.base import random_signs
+from rsbench.attacks.threats.pixels import PixelThreat, as_planes, changed_pixels
 from rsbench.core.choices import Kind
 from rsbench.core.domain import Domain
 
@@ -78,21 +78,19 @@ class Patch(PixelThreat):
             way = (self._random_places(generator) - place) * float(torch.rand((), generator=generator)) ** 2
             shift = (way.sign() * way.abs().ceil()).long()
             for axis in (2, 3):
-                source = (
-                    torch.arange(points.shape[axis], device=points.device) - shift[:, axis - 2, None]
-                ) % points.shape[axis]
+                length = points.shape[axis]
+                source = (torch.arange(length, device=points.device) - shift[:, axis - 2, None]) % length
                 points = points.gather(axis, source[:, None].unsqueeze(5 - axis).expand_as(points))
             return self._only(self._covering(place + shift), points.clamp(*self.limits))
         inner = replace(self, radius=self.radius * share * float(torch.rand((), generator=generator).clamp_min(1e-3)))
-        corner = (
-            place + (torch.rand(place.shape, generator=generator).to(points) * (self._sides - inner._sides + 1)).long()
-        )
+        shares = torch.rand(place.shape, generator=generator).to(points)
+        corner = place + (shares * (self._sides - inner._sides + 1)).long()
         painted = self._moved(points, random_signs(points, 1, generator), 1.0)
         return painted.where(inner._covering(corner)[:, None], points)
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        return tuple(as_images(self.origin).shape[2:])
+        return tuple(as_planes(self.origin).shape[2:])
 
     @property
     def _sides(self) -> Tensor:
@@ -122,6 +120,5 @@ def _extent(pixels: Tensor) -> tuple[Tensor, Tensor]:
     """[B, 2] each: the first (row, column) that has one of these pixels, and one past the last."""
     lines = [pixels.any(2).cumsum(1), pixels.any(1).cumsum(1)]
     starts = torch.stack([(counts == 0).sum(1) for counts in lines], dim=1)
-    return starts, torch.stack([(counts < counts[:, -1:]).sum(1) + 1 for counts in lines], dim=1) * pixels.any((1, 2))[
-        :, None
-    ]
+    ends = torch.stack([(counts < counts[:, -1:]).sum(1) + (counts[:, -1] > 0) for counts in lines], dim=1)
+    return starts, ends

@@ -1,6 +1,6 @@
 """What L0 and patches share: some pixels take any value, and the others none but their own.
 
-A pixel is a place on the last two axes, with all its channels. In a row it is a feature, and in a signal a moment.
+A pixel is a place on the last two axes, with all its channels. In a row it is a feature.
 """
 
 from abc import abstractmethod
@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from rsbench.attacks.threats.base import Threat, as_images, unit_peak
+from rsbench.attacks.threats.base import Threat, unit_peak
 from rsbench.core.choices import Kind
 from rsbench.core.domain import Domain
 
@@ -28,6 +28,10 @@ class PixelThreat(Threat):
     worth: Tensor | None = None
     """Of a run so far: the value that each feature takes if it is chosen, and the mean gain that this promises."""
 
+    @staticmethod
+    def as_images(x: Tensor) -> Tensor:
+        return as_planes(x)
+
     @abstractmethod
     def chosen(self, worth: Tensor) -> Tensor:
         """[B, H, W] bool: the allowed pixels with the largest sum of ``worth`` [B, H, W]."""
@@ -40,7 +44,7 @@ class PixelThreat(Threat):
     @classmethod
     def misfit(cls, eps: float, shape: tuple[int, ...], kind: Kind, domain: Domain) -> str:
         sample = torch.zeros(1, *shape)
-        height, width = as_images(sample).shape[2:]
+        height, width = as_planes(sample).shape[2:]
         if eps != int(eps):
             return f"ε = {eps:.4g} is no whole number. {cls.meaning}"
         if eps > cls.largest(height, width):
@@ -76,10 +80,8 @@ class PixelThreat(Threat):
         """Values and the choice of pixels are optimised apart (after Zhong et al. 2024), so a pixel can come back."""
         content, worth = self.content, self.worth
         if content is None or worth is None:
-            content, worth = (
-                points.where(points != self.origin, self._moved(points, gradient, 1)),
-                self._changes(points),
-            )
+            content = points.where(points != self.origin, self._moved(points, gradient, 1))
+            worth = self._changes(points)
         content = self._moved(content, gradient, size)
         worth = worth.lerp(self._gains(content, gradient), min(max(size, _SLOWEST), 1))
         return replace(self, content=content, worth=worth), self._keeping(content, worth)
@@ -96,7 +98,7 @@ class PixelThreat(Threat):
 
     def _at_random(self, content: Tensor, generator: torch.Generator) -> Tensor:
         """A pixel that would stay as it is comes last."""
-        lots = torch.rand(as_images(content)[:, 0].shape, generator=generator).to(content)
+        lots = torch.rand(as_planes(content)[:, 0].shape, generator=generator).to(content)
         return self._only(self.chosen(lots * changed_pixels(content - self.origin)), content)
 
     def _moved(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
@@ -111,12 +113,17 @@ class PixelThreat(Threat):
         return unit_peak(free) * (points - self.origin) / self.span
 
     def _keeping(self, points: Tensor, worth: Tensor) -> Tensor:
-        return self._only(self.chosen(as_images(worth).sum(1)), points)
+        return self._only(self.chosen(as_planes(worth).sum(1)), points)
 
     def _only(self, pixels: Tensor, points: Tensor) -> Tensor:
-        return as_images(points).where(pixels[:, None], as_images(self.origin)).view(points.shape)
+        return as_planes(points).where(pixels[:, None], as_planes(self.origin)).view(points.shape)
+
+
+def as_planes(x: Tensor) -> Tensor:
+    """[B, C, H, W]. A sample of two axes is one plane, since it may be a grey image."""
+    return x.flatten(1, -3) if x.ndim >= 4 else x[:, None] if x.ndim == 3 else x[:, None, None]
 
 
 def changed_pixels(offsets: Tensor) -> Tensor:
     """[B, H, W] bool."""
-    return (as_images(offsets) != 0).any(1)
+    return (as_planes(offsets) != 0).any(1)
