@@ -40,6 +40,8 @@ def figure(table):
                 axis.scatter(rows["n"] * (1 + 0.06 * place), rows[column], s=8, alpha=0.5)
                 axis.plot(rows.groupby("n")[column].median(), label=model)
             axis.set(xscale="log", yscale="log", xlabel="training points", title=title)
+            axis.xaxis.set_major_formatter("{x:g}")
+            axis.yaxis.set_major_formatter("{x:g}")
             axis.grid(alpha=0.25)
         axes[1].axhline(NOISE**2, color="black", linewidth=0.8, linestyle=":")
         page.legend(*axis.get_legend_handles_labels(), loc="outside lower center", ncols=2)
