@@ -16,8 +16,8 @@ __version__ = VERSION
 __all__ = [
     "BeliefHead", "FocalSets", "HeadOnBackbone", "InputError", "MassHead", "NIGHead", "Options", "Prediction",
     "RegressionPrediction", "Results", "Study",
-    "active", "attack", "audit", "budget", "estimate", "evaluate", "export", "load_focal_sets", "load_model", "predict",
-    "regress", "run", "train", "uncertainty", "verify", "write_report",
+    "active", "attack", "audit", "budget", "certify", "estimate", "evaluate", "export", "load_focal_sets", "load_model",
+    "predict", "regress", "run", "train", "uncertainty", "verify", "write_report",
 ]  # fmt: skip
 
 

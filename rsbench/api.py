@@ -18,6 +18,7 @@ from rsbench.regression.heads import NIGHead, RegressionPrediction
 from rsbench.report.ablation import Study
 from rsbench.report.active import Active
 from rsbench.report.audit import Audit
+from rsbench.report.certified import Certification
 from rsbench.report.paper import merge
 from rsbench.report.regression import Regression
 from rsbench.report.results import Results
@@ -126,6 +127,15 @@ def uncertainty(
     Takes a module and two tensors, as `evaluate` does, or the settings of ``rsbench uncertainty``.
     """
     return _on_tensors_or_settings("uncertainty", model, x, y, eps, settings)
+
+
+@in_keywords
+def certify(model: Any = None, x: Any = None, y: Any = None, eps: Any = None, **settings: Any) -> Certification | Study:
+    """Bracket the robust accuracy: attack, and then prove as many as possible of the samples that are left.
+
+    Takes a module and two tensors, as `evaluate` does, or the settings of ``rsbench certify``.
+    """
+    return _on_tensors_or_settings("certify", model, x, y, eps, settings)
 
 
 @in_keywords

@@ -74,6 +74,17 @@ class Record:
     """Of a model that may abstain. Its ``ledger`` also counts the samples that it rejects when clean."""
     unfinished: Sequence[str] = ()
     """The attacks that the time limit cut short."""
+    proved: np.ndarray = field(init=False)
+    """The largest ε at which each sample is proved to stay right. NaN where that was never tried."""
+    proved_by: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.proved, self.proved_by = np.full(len(self.labels), np.nan), np.zeros(len(self.labels), int)
+
+    def certified(self, grid: Sequence[Fraction]) -> np.ndarray | None:
+        """[len(grid)]: the share that is proved, if every sample was tried."""
+        is_proved = (self.proved[:, None] >= np.array(grid, float)) & ~self.wrong[:, None]
+        return None if np.isnan(self.proved).any() else is_proved.mean(0)
 
     @property
     def wrong(self) -> np.ndarray:

@@ -34,7 +34,7 @@ _OWN_FLAGS = (  # and the commands that have them, if not all
     ),
     (
         click.Option(["--json"], is_flag=True, help="Print the results as JSON."),
-        (RUN, "attack", "audit", "uncertainty", "regress", "active"),
+        (RUN, "attack", "audit", "uncertainty", "certify", "regress", "active"),
     ),
 )
 
@@ -98,7 +98,7 @@ def _stage_command(name: str, summary: str) -> click.Command:
     def sections() -> Iterator[Any]:
         for stage in (key for key, found in STAGES.items() if key == name or (name == RUN and found.in_run)):
             yield from STAGES[stage].sections.split() or filter(None, [stage_type(stage).section, "ExternalModel"])
-        yield from {RUN: ["Stages"], "attack": ["OwnScore"], "audit": ["OwnScore"]}.get(name, ())
+        yield from ["Stages"] if name == RUN else ["OwnScore"] * (name in ("attack", "audit", "certify"))
         if name == RUN or STAGES[name].shares_flags:
             yield from (*_SHARED, "Training", "Budgeting", "Execution")
 
@@ -163,7 +163,7 @@ def verify(**flags: Any) -> None:
     """Check a run's tables against its adversarial examples.
 
     The run must have been made with --save-adversarial. Exits with 1 if a claim is false or has no
-    example, or if the weights have changed.
+    example, or if the weights have changed. It proves no robustness: 'rsbench certify' does that.
     """
     verification = rsbench.verify(**flags)
     click.echo(verification)

@@ -20,6 +20,7 @@ from rsbench.storage.store import Store
 
 log = logging.getLogger(__name__)
 _SPLITS = {"split", "splits"}
+_STAGE_EPS = ("audit_eps", "uncertainty_eps", "certify_eps")
 _BELONGS_TO = {
     "model": (*FOR_ONE_MODEL, "expect_clean", "claimed"),
     "data": (
@@ -41,10 +42,10 @@ _BELONGS_TO = {
         ),
     ),
     "backbone": ("pretrained", "backbone_size"),
-    "norm": ("claimed", "eps", "audit_eps", "uncertainty_eps"),
-    "bounds": ("eps", "audit_eps", "uncertainty_eps", "claimed"),
-    "eps": ("audit_eps", "uncertainty_eps", "claimed"),
-    "limit": ("audit_limit", "uncertainty_limit"),
+    "norm": ("claimed", "eps", *_STAGE_EPS, "smoothing"),
+    "bounds": ("eps", *_STAGE_EPS, "claimed"),
+    "eps": (*_STAGE_EPS, "claimed"),
+    "limit": ("audit_limit", "uncertainty_limit", "certify_limit"),
 }
 _PATHS = ("data_root", "weights", "focal_sets", "classes", "samples", "cache", "competitor")
 

@@ -151,8 +151,8 @@ class Training(Section):
     backbone: str | None = setting(
         None,
         "NAME",
-        "small-cnn, tiny-cifar, fast-cifar, resnet18 to resnet152, timm:NAME, mlp, or for text hf:NAME. Default: "
-        "fast-cifar for colour images, small-cnn for grey ones, mlp for tables, a small BERT for text.",
+        "small-cnn, strided-cnn, tiny-cifar, fast-cifar, resnet18 to resnet152, timm:NAME, mlp, or for text hf:NAME. "
+        "Default: fast-cifar for colour images, small-cnn for grey ones, mlp for tables, a small BERT for text.",
     )
     backbone_size: int | None = setting(None, "N", "Resize images to this inside the competitors.", ge=1, le=MAX_SIDE)
     pretrained: bool = setting(False, "", "Start a timm backbone from its published weights.")
@@ -171,6 +171,7 @@ class Training(Section):
     )
     weight_decay: NonNegativeFloat = setting(0.0, "RATE", "Default: 0.")
     augment: Augmentation | None = setting(None, "none|shift|shift+flip", "Default: shift for colour, else none.")
+    train_noise: NonNegativeFloat | None = setting(None, "SIGMA", "Add Gaussian noise to the training inputs.")
     label_noise: float = setting(0.0, "SHARE", "Make this share of the training labels wrong. Default: 0.", ge=0, lt=1)
     noise_kind: NoiseKind = setting("uniform", "uniform|asymmetric", "Wrong labels are any class, or the next.")
     outliers: Text | None = setting(None, "NAME|PATH", "Data of none of the classes, for prior-net to train on.")
@@ -234,6 +235,16 @@ class Stages(Section):
 class Audit(Section):
     audit_eps: Grid | None = setting(None, "E", "The audit's ε or grid. Default: the run's, else 8/255 in L∞.")
     audit_limit: int | None = setting(None, "N", "The test samples of the audit. Default: the first 500.", gt=0)
+
+
+class Certification(Section):
+    certify_eps: Grid | None = setting(None, "GRID", "The ε values to certify at. Default: the run's.")
+    certify_limit: int | None = setting(None, "N", "Certify the first N test samples. Default: the run's limit.", gt=0)
+    timeout: fields.Seconds = setting(30, "SECONDS|2m", "For the proofs of one sample, at all ε. Default: 30.")
+    smoothing: NonNegativeFloat = setting(
+        0.0, "SIGMA", "Certify each model smoothed by Gaussian noise, in L2. Competitors are trained under that noise."
+    )
+    smoothing_draws: int = setting(10_000, "N", "For each sample's certificate. Default: 10,000.", ge=10, le=10**7)
 
 
 class Rejection(Section):
@@ -337,8 +348,8 @@ class Execution(Section):
 
 
 class AllSections(
-    Execution, ActiveLearning, Selection, Uncertainty, ClaimAndTime, Stages, Audit, Sweep, Search, Threat, Training,
-    Budgeting, ExternalModel, Models, ImageFiles, Data,
+    Execution, ActiveLearning, Selection, Uncertainty, ClaimAndTime, Stages, Certification, Audit, Sweep, Search,
+    Threat, Training, Budgeting, ExternalModel, Models, ImageFiles, Data,
 ):  # fmt: skip
     """Fields are checked from the last base to the first, so the defaults of training can depend on the data."""
 

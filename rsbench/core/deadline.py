@@ -1,4 +1,4 @@
-"""``--time-limit``."""
+"""``--time-limit`` and ``--timeout``."""
 
 import math
 import time
@@ -11,6 +11,14 @@ class TimeUp(BaseException):
 class Deadline:
     def __init__(self, seconds: float | None) -> None:
         self._end = time.monotonic() + (seconds or math.inf)
+
+    @property
+    def left(self) -> float:
+        return max(1e-9, self._end - time.monotonic())
+
+    def share(self, share: float) -> "Deadline":
+        """One that ends after this share of the time that is left."""
+        return Deadline(share * self.left)
 
     def check(self, *_: object) -> None:
         if time.monotonic() >= self._end:

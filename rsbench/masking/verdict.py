@@ -17,6 +17,7 @@ from rsbench.masking.evidence import Evidence
 Word = Literal["masked", "weak-attack", "no-evidence", "inconclusive"]
 TOO_HIGH = 0.02
 FEWEST_IMAGES = 50
+_NO_PROOF = " This is not a proof of robustness."
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Verdict:
     checks: dict[str, Check] = field(
         default_factory=lambda: dict.fromkeys(CHECKS, skipped("the model was not audited"))
     )
+    proved: float = np.nan
+    """The share of the samples that ``rsbench certify`` has proved at this ε."""
 
 
 def is_significant(missed: int, tests: int) -> bool:
@@ -74,9 +77,15 @@ def _judged(evidence: Evidence, ablation: Callable[[], Ablation], is_rough: bool
     if too_high or n < FEWEST_IMAGES:
         why = f"{n} samples are too few to tell: {attacked.attack} missed {missed} that other attacks broke."
         return "inconclusive", "too few samples", why, "Audit more samples; 500 is the default."
-    why = f"No attack lowered the figure by more than {100 * TOO_HIGH:g} points. This is not a proof of robustness."
+    why = f"No attack lowered the figure by more than {100 * TOO_HIGH:g} points.{_NO_PROOF}"
     figure = "the corrected figure" if missed else "PGD's figure, which no attack lowered"
     return "no-evidence", "", why, f"Report {figure}, with the attacks that were run."
+
+
+def with_proofs(verdict: Verdict, proved: float) -> Verdict:
+    whole = " Every sample that is left is proved robust."
+    why = verdict.why.removesuffix(_NO_PROOF) + whole if 0 < proved == verdict.corrected else verdict.why
+    return replace(verdict, why=why, proved=proved)
 
 
 def failure(message: str) -> Verdict:

@@ -14,7 +14,7 @@ from rsbench.core.errors import InputError, import_extra, summary, unknown
 from rsbench.models.encoder import Encoder
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-NAMES = ("small-cnn", "tiny-cifar", "fast-cifar", *RESNETS, "mlp")
+NAMES = ("small-cnn", "strided-cnn", "tiny-cifar", "fast-cifar", *RESNETS, "mlp")
 TEXT_ENCODER = "hf:google/bert_uncased_L-2_H-128_A-2"
 
 
@@ -163,6 +163,8 @@ def timm_model(name: str, **arguments: object) -> nn.Module:
 def _network(name: str, shape: tuple[int, ...], pretrained: bool, rebuilds: bool) -> nn.Module:
     if name == "small-cnn":
         return _small_cnn(*shape)
+    if name == "strided-cnn":
+        return _strided_cnn(*shape)
     if name == "tiny-cifar":
         return _tiny_cifar(shape[0])
     if name == "fast-cifar":
@@ -190,6 +192,12 @@ def _small_cnn(channels: int, height: int, width: int) -> nn.Module:
         height, width = (height + 1) // 2, (width + 1) // 2
     dense = [nn.Linear(32 * height * width, 1024), nn.ReLU(), nn.Linear(1024, 512), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten(), *dense)
+
+
+def _strided_cnn(channels: int, height: int, width: int) -> nn.Module:
+    """The layout of Wong and Kolter 2018: so few ReLUs, and no pooling, that it can be certified."""
+    convolutions = nn.Conv2d(channels, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32 * (height // 4) * (width // 4), 100), nn.ReLU())
 
 
 class _Residual(nn.Sequential):

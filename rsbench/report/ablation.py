@@ -19,7 +19,7 @@ _CLEAN = ["accuracy", "macro_precision", "macro_recall", "macro_f1"]
 _EVIDENCE = ["error_auroc", "right_rejected", "ood_auroc", "joint_score"]
 _HEADLINES = (
     *_CLEAN,
-    *(f"accuracy:{WORST_CASE}", "(reported|corrected)_accuracy"),
+    *(f"accuracy:{WORST_CASE}", "(reported|corrected|certified|unbroken)_accuracy"),
     *("ood_auroc:.*:entropy", "error_auroc:entropy", "evidence:right_rejected"),
 )
 _ALARMS = (COLLAPSED, "masked", "weak-attack", "inconclusive")

@@ -14,7 +14,7 @@ from rsbench.masking.evidence import Evidence
 from rsbench.masking.verdict import Verdict
 from rsbench.report.notes import repair_note
 from rsbench.report.results import Results, tabulate, with_claim
-from rsbench.report.tables import NORM_NAMES, WIDTH, bullets, csv_bytes, eps_label
+from rsbench.report.tables import CERTIFIED, NORM_NAMES, WIDTH, bullets, csv_bytes, eps_label
 
 _DIGITS = 10
 
@@ -75,7 +75,9 @@ def result_sentence(row: Any) -> str:
     found = f"PGD reports {row.reported_accuracy:.1%}, and the true accuracy is at most {row.corrected_accuracy:.1%}"
     low, high = wilson(round(row.corrected_accuracy * row.n), row.n)
     setting = f"{NORM_NAMES[row.norm]} ε = {eps_label(row.eps)}, {row.n} samples"
-    return f"{found} ({setting}; 95% interval {low:.1%} to {high:.1%})."
+    proved = getattr(row, CERTIFIED, 0)
+    bound = f" For these samples it is proved to be {'exactly' if proved == row.corrected_accuracy else 'at least'}"
+    return f"{found} ({setting}; 95% interval {low:.1%} to {high:.1%})." + f"{bound} {proved:.1%}." * bool(proved > 0)
 
 
 def _line(title: str, text: str) -> str:
@@ -107,6 +109,7 @@ def tabulate_audit(
             }
             | {"reported_accuracy": verdict.reported, "corrected_accuracy": verdict.corrected, "norm": norm, "n": n}
             | {"explanation": verdict.why, "repair": repair, "remedy": verdict.remedy}
+            | ({CERTIFIED: verdict.proved} if pd.notna(verdict.proved) else {})
         )
         checks += [who | {"check": name} | check._asdict() for name, check in verdict.checks.items()]
     attacks, table = (
@@ -114,4 +117,5 @@ def tabulate_audit(
         pd.DataFrame(verdicts),
     )
     table["ci_low"], table["ci_high"] = wilson((table["corrected_accuracy"] * n).round().to_numpy(), n)
+    table = table[sorted(table, key=CERTIFIED.__eq__)]
     return Audit(table, pd.DataFrame(checks).round(_DIGITS), attacks, (*notes, *(attacks.notes if attacks else ())))

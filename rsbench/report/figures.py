@@ -13,7 +13,7 @@ import pandas as pd
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.budgeting.choice import Budget
 from rsbench.report.layout import display_name
-from rsbench.report.tables import NORM_NAMES, attack_order, eps_label
+from rsbench.report.tables import CERTIFIED, NORM_NAMES, attack_order, eps_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -69,7 +69,7 @@ def png_and_pdf(figure: "Figure", name: str) -> dict[str, bytes]:
 
 def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, bytes]:
     """A panel for each model, with a line for each attack; and one that compares the models' worst cases."""
-    means = accuracy.groupby(["model", "attack", "eps"])[["accuracy", "ci_low", "ci_high"]].mean() * 100
+    means = _means(accuracy, ["model", "attack", "eps"])
     notes = clean.groupby("model")["note"].max()
     titles = {model: f"{model} ({note})" if note else model for model, note in notes.items()}
     attacks = sorted(accuracy["attack"].unique(), key=attack_order)
@@ -102,7 +102,7 @@ def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, by
 def worst_case_figure(accuracy: pd.DataFrame, clean: pd.DataFrame) -> Iterator["Figure"]:
     """For a paper: a line for each model, and no title."""
     worst, notes = accuracy[accuracy["attack"] == WORST_CASE], clean.groupby("model")["note"].max()
-    means = worst.groupby(["model", "eps"])[["accuracy", "ci_low", "ci_high"]].mean() * 100
+    means = _means(worst, ["model", "eps"])
     with canvas(5.2, 3.4) as figure:
         axis, grid = figure.subplots(), sorted(worst["eps"].unique())
         lines = [_curve(axis, means.loc[model], place, bold=False) for place, model in enumerate(notes.index)]
@@ -113,6 +113,15 @@ def worst_case_figure(accuracy: pd.DataFrame, clean: pd.DataFrame) -> Iterator["
             axis.set_xticks(grid, [*map(eps_label, grid)], rotation=45)
         axis.grid(alpha=0.25)
         yield figure
+
+
+def _means(accuracy: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    return accuracy.reindex(columns=[*keys, "accuracy", "ci_low", "ci_high", CERTIFIED]).groupby(keys).mean() * 100
+
+
+def bracket_band(axis: Any, eps: Any, proved: Any, unbroken: Any, colour: str) -> Any:
+    axis.fill_between(eps, proved, unbroken, facecolor="none", edgecolor=colour, hatch="||", linewidth=0, alpha=0.4)
+    return axis.plot(eps, proved, ".--", color=colour, linewidth=1)[0]
 
 
 def _worst_case(axis: Any, points: pd.DataFrame, place: int) -> Any:
@@ -129,6 +138,9 @@ def _curve(axis: Any, points: pd.DataFrame, place: int, bold: bool) -> Any:
     if len(points) == 1:
         axis.vlines(points.index, points["ci_low"], points["ci_high"], color=colour, alpha=0.5)
     axis.fill_between(points.index, points["ci_low"], points["ci_high"], color=colour, alpha=0.15, linewidth=0)
+    if points[CERTIFIED].notna().any():
+        band = bracket_band(axis, points.index, points[CERTIFIED], points["accuracy"], colour)
+        axis.legend([band], ["proved"], loc="upper right", fontsize=8).legend_handles[0].set_color("black")
     return line
 
 

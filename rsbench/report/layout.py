@@ -1,12 +1,13 @@
 """The parts of a report, in no particular format. All text is plain; each format escapes it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
 
-from rsbench.report.tables import eps_label, with_spread
+from rsbench.report.tables import CERTIFIED, eps_label, with_spread
 
 DISPLAY_NAMES = {
     **{"cnn": "CNN", "rsnn": "RS-NN", "rsnn-mass": "RS-NN (mass)", "bnn": "BNN", "lb-bnn": "LB-BNN", "edl": "EDL"},
@@ -22,7 +23,8 @@ DISPLAY_NAMES = {
 
 
 def display_name(model: str) -> str:
-    return DISPLAY_NAMES.get(model, model)
+    name, plus, variant = model.partition("+")
+    return DISPLAY_NAMES.get(name, name) + plus + variant
 
 
 class Cell(NamedTuple):
@@ -91,3 +93,18 @@ def by_eps(rows: pd.DataFrame, keys: list[str], values: str) -> pd.DataFrame:
 def cells(table: pd.DataFrame) -> list[list[Cell]]:
     """With the index as the first columns."""
     return [[Cell(str(value)) for value in row] for row in table.reset_index().to_numpy()]
+
+
+def bracket_text(low: float, high: float) -> str:
+    return f"{high:.1f}" if math.isclose(low, high) else f"{low:.1f} to {high:.1f}"
+
+
+def bracket_column(accuracy: pd.DataFrame) -> dict[str, pd.Series]:
+    """By its title, if there are proofs: each model's bracket at the largest ε where any has one."""
+    rows = accuracy[accuracy[CERTIFIED].notna() & (accuracy["eps"] > 0)] if CERTIFIED in accuracy else accuracy[:0]
+    if rows.empty:
+        return {}
+    eps = max([rows["eps"].min(), *rows.loc[rows[CERTIFIED] > 0, "eps"]])
+    means = 100 * rows[rows["eps"] == eps].groupby("model")[[CERTIFIED, "accuracy"]].mean()
+    texts = pd.Series([bracket_text(*pair) for pair in means.to_numpy()], means.index)
+    return {f"Proved at {eps_label(eps)}": texts.reindex(accuracy["model"].unique(), fill_value="")}

@@ -17,9 +17,10 @@ from rsbench.core.grid import parse_eps
 from rsbench.core.intervals import wilson
 from rsbench.report.figures import worst_case_figure
 from rsbench.report.latex import latex_table
-from rsbench.report.layout import Table, by_eps, cells, display_name, eps_title
+from rsbench.report.layout import Table, bracket_column, by_eps, cells, display_name, eps_title
 from rsbench.report.statistics import is_collapsed, macro_scores
 from rsbench.report.tables import (
+    CERTIFIED,
     COLLAPSED,
     NORM_NAMES,
     attack_order,
@@ -118,9 +119,10 @@ class Results:
     def to_latex(self) -> str:
         """The worst case in %, as a ``tabular`` for booktabs."""
         table = by_eps(self.accuracy[self.accuracy["attack"] == WORST_CASE], ["model"], "accuracy")
+        table = table.rename(columns=eps_title).assign(**bracket_column(self.accuracy))
         notes = self.clean.groupby("model")["note"].max()
         table.index = [display_name(name) + f" ({notes[name]})" * bool(notes[name]) for name in table.index]
-        return latex_table(Table("worst_case", "", ["Model", *map(eps_title, table.columns)], cells(table)))
+        return latex_table(Table("worst_case", "", ["Model", *table], cells(table)))
 
     def files(self) -> dict[str, bytes]:
         tables = {name: table for name, table in vars(self).items() if isinstance(table, pd.DataFrame)}
@@ -237,6 +239,8 @@ def tabulate(
         classes.append(_by_class(row | {"norm": norm}, record, grid, broken))
         balanced = classes[-1].groupby("eps")["accuracy"].mean().round(10).to_numpy()
         counts = _counts((~broken).sum(0), len(broken)) | {"balanced_accuracy": balanced}
+        if name == WORST_CASE and (certified := record.certified(grid)) is not None:
+            counts[CERTIFIED] = certified
         accuracy.append(pd.DataFrame({"dataset": dataset, **row, "norm": norm, "eps": np.array(grid, float), **counts}))
         broken_at = np.where(record.wrong, 0.0, smallest_eps(grid, broken))
         by = np.where(np.isfinite(broken_at) & (broken_at > 0), record.ledger.by if name == WORST_CASE else name, "")

@@ -9,8 +9,7 @@ import pandas as pd
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.masking.evidence import CONVENTIONAL
-from rsbench.report.audit import Audit
-from rsbench.report.layout import by_eps, eps_title, over_seeds
+from rsbench.report.layout import bracket_column, by_eps, eps_title, over_seeds
 from rsbench.report.results import Results
 from rsbench.report.tables import NORM_NAMES, bullets, eps_label
 from rsbench.report.uncertainty_text import headline
@@ -26,7 +25,7 @@ def summary(
     first, top = accuracy.iloc[0], accuracy["eps"].max()
     table = by_eps(accuracy[accuracy["attack"] == WORST_CASE], ["model"], "accuracy")
     table = table.iloc[:, np.unique(np.linspace(0, table.shape[1] - 1, _MOST_EPS).round().astype(int))]
-    table = table.rename(columns=eps_title)
+    table = table.rename(columns=eps_title).assign(**bracket_column(accuracy))
     caption = f"Worst-case accuracy in % on {first['n']} test samples of {first['dataset']}, "
     caption += f"by {NORM_NAMES[first['norm']]} ε."
     usual = accuracy[accuracy["attack"].isin(CONVENTIONAL) & (accuracy["eps"] == top)]
@@ -72,7 +71,7 @@ def _plain(value: Any) -> Any:
     found = {
         name: _plain(part) for name, part in vars(value).items() if name not in _OF_EACH_SAMPLE and not callable(part)
     }
-    if attacked := value.attacks if isinstance(value, Audit) else value if isinstance(value, Results) else None:
+    if attacked := value if isinstance(value, Results) else getattr(value, "attacks", None):
         worst = attacked.worst_case.to_dict()
         return {"robust_accuracy": min(worst.values()), "worst_case": worst, **found}
     return found

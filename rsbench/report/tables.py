@@ -16,7 +16,7 @@ from rsbench.attacks.targeted import is_targeted
 from rsbench.attacks.threats import NORMS
 from rsbench.core.errors import InputError, summary
 
-COLLAPSED = "collapsed"
+COLLAPSED, CERTIFIED = "collapsed", "certified_accuracy"
 NORM_NAMES = {name: norm.symbol for name, norm in NORMS.items()}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _WORDS = ("dataset", "model", "attack", "ood", "class", "note", "explanation", "remedy", "corruption", "source")

@@ -45,6 +45,13 @@ STAGES = {
         "Audit Threat Search ExternalModel ClaimAndTime",
         in_run=True,
     ),
+    "certify": Registered(
+        "certify:CertifyStage",
+        "Prove a lower bound on robust accuracy, beside the attacks' upper one.\n\n"
+        "This is verification in the sense of the literature. To replay a run's adversarial examples, use "
+        "'rsbench verify'.",
+        "Certification Threat ExternalModel",
+    ),
     "regress": Registered(
         "regress:RegressStage",
         "Compare regression models that know their uncertainty, clean and under attack.",

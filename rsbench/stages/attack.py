@@ -146,7 +146,9 @@ class AttackStage(EvaluationStage):
         shown |= {attack.name: attack for attack in asked if attack.name not in cut}
         if self.context.command == REFRESH:
             cut = set(self._earlier.get("unfinished", {}).get(runner.model.name, ())) - shown.keys()
-        return replace(runner.read([*shown.values()]), unfinished=sorted(cut))
+        record = runner.read([*shown.values()])
+        record.unfinished = sorted(cut)
+        return record
 
     def _own(self) -> dict[str, str]:
         versions = {attack.name: attack.version for attack in self.attacks if attack.version.startswith(VERSION_PREFIX)}

@@ -27,13 +27,13 @@ from rsbench.masking.checks import SIMPLER
 from rsbench.masking.control import CONTROL
 from rsbench.masking.evidence import CONVENTIONAL, Attacked, Evidence, most_wrong
 from rsbench.masking.examination import PATHS, Examiner
-from rsbench.masking.verdict import collapsed, cut_short, failure, inconclusive, verdict_on
+from rsbench.masking.verdict import collapsed, cut_short, failure, inconclusive, verdict_on, with_proofs
 from rsbench.models.external.examine import Unfit
 from rsbench.report.audit import Audit, ModelAudit, tabulate_audit
 from rsbench.report.audit_figure import audit_figure
 from rsbench.report.notes import unfinished
 from rsbench.report.statistics import is_collapsed
-from rsbench.report.tables import read_table
+from rsbench.report.tables import CERTIFIED, read_table
 from rsbench.stages.attack import estimate_attacks
 from rsbench.stages.base import EvaluationStage
 from rsbench.stages.context import REFRESH, Context
@@ -115,10 +115,14 @@ class AuditStage(EvaluationStage):
         )
 
     def refresh(self) -> Any:
-        """Its verdicts rest on the ledger, so it runs again if that has changed. Its attacks are all stored."""
+        """Its verdicts rest on the ledger and the proofs, so it runs again if those change. Its attacks are stored."""
         table = read_table(self.context.folder.path / "audit" / "accuracy.csv")
         for (name, seed), rows in table[table["attack"] == WORST_CASE].groupby(["model", "seed"]):
-            if (~self.runner(name, seed).read([]).ledger.broken(self.grid.eps)).sum(0).tolist() != [*rows["correct"]]:
+            record = self.runner(name, seed).read([])
+            proved, left = record.certified(self.grid.eps), (~record.ledger.broken(self.grid.eps)).sum(0)
+            if [*left] != [*rows["correct"]] or not (
+                proved is None or np.allclose(proved, rows.get(CERTIFIED, np.nan))
+            ):
                 return self.run()
         return None
 
@@ -199,4 +203,6 @@ def _audit(runner: AttackRunner) -> ModelAudit:
         why = f"PyTorch fails to give the model's gradient ({error}), so PGD stands still."
         cause = inconclusive("no usable gradient", why, "Mend that, or try --device cpu, and audit it again.")
         verdict = replace(cause, reported=verdict.reported, corrected=verdict.corrected, checks=verdict.checks)
+    if (proved := attacked.record.certified([eps])) is not None:
+        verdict = with_proofs(verdict, float(proved[0]))
     return ModelAudit(model.name, model.seed, verdict, evidence, cost)

@@ -1,4 +1,4 @@
-"""The ε at which a stored result, or its witnesses, break each row: under any norm, not only their own."""
+"""The ε at which a stored result, or its witnesses, break each row under any norm, and the ε that is proved."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsbench.attacks.ledger import credited, smallest_eps
+from rsbench.attacks.ledger import Record, credited, smallest_eps
 from rsbench.attacks.threats import NORMS, ThreatGrid, find_norm
 from rsbench.core.domain import Domain
+from rsbench.core.errors import InputError
 from rsbench.storage import keys
 from rsbench.storage.store import Entry, Store
 
@@ -54,3 +55,21 @@ def under_any_norm(store: Store, kind: str, subject: str, seed: int) -> Iterator
     for norm in NORMS:
         namespace = keys.of_subject(kind, subject, norm, seed)
         yield from ((entry, norm) for key in store.list_keys(namespace) if (entry := store.get(namespace, key)))
+
+
+def enter_proofs(record: Record, store: Store, namespace: str, rows: slice) -> None:
+    known, by = record.proved[rows], record.proved_by[rows]
+    for entry in store.entries(namespace):
+        proved, method = (entry.tensors[name].numpy()[: len(known)] for name in ("proved", "method"))
+        better = ~np.isnan(proved) & ~(proved <= known)
+        known[better], by[better] = proved[better], method[better]
+
+
+def check_proofs(record: Record, store: Store) -> None:
+    """The error is of the kind that no stage passes over."""
+    for row in np.flatnonzero((record.proved > 0) & (record.ledger.eps <= record.proved)):
+        raise InputError(
+            f"Test sample {record.index[row]} of {record.model} is proved up to ε = {record.proved[row]:g}, and yet "
+            f"{record.ledger.by[row]} broke it at {record.ledger.eps[row]:g}. So this model's proofs are unsound: "
+            f"please report it. To go on without them, remove {store.root / 'proofs'}."
+        )

@@ -110,6 +110,8 @@ class CheckpointCache:
                 )
         backbone = settings.backbone or default_backbone(dataset.shape, dataset.kind)
         check_fits(backbone, dataset.kind)
+        if settings.train_noise and (settings.freeze_backbone or dataset.kind == "text"):
+            raise InputError("Noise cannot be added to tokens or to stored features. Give --train-noise 0.")
         pretrained = settings.pretrained or dataset.kind == "text"
         self.plan = Blueprint(
             backbone, dataset.shape, dataset.n_classes, None, settings.backbone_size, pretrained, dataset.kind
@@ -133,6 +135,7 @@ class CheckpointCache:
             settings.optimiser,
             # Off CUDA, False is the default, and must have the default's key.
             settings.bfloat16 if device.type == "cuda" else settings.bfloat16 or None,
+            settings.train_noise or 0.0,
         )
 
     def check(self, name: str) -> None:

@@ -33,7 +33,7 @@ Place = str | Path | None
 
 def open_request(command: str, out: Place = None, config: Place = None, forget: bool = False, **given: Any) -> Request:
     """A stage with the settings ``NAME_eps`` and ``NAME_limit`` takes ``eps`` and ``limit`` for those, so
-    that the attacks' own stay as they are. An audit leaves all the settings of a run that has attacked alone.
+    that the attacks' own stay as they are. audit and certify leave all settings of a run that has attacked alone.
     """
     for name in STAGES:
         stage_type(name)  # which declares its settings
@@ -48,7 +48,9 @@ def open_request(command: str, out: Place = None, config: Place = None, forget: 
     folder, file = (Path(place) if place else None for place in (out, config))
     request = Request(given, folder, file, forget, None, stage.defaults, {k: f"{command}_{k}" for k in stage.apart})
     stages = request.folder.stages
-    request.forgetful = command == "audit" and bool("attack" in stages or stages.get(STUDY, {}).get("attacked"))
+    request.forgetful = command in ("audit", "certify") and bool(
+        "attack" in stages or stages.get(STUDY, {}).get("attacked")
+    )
     return request
 
 

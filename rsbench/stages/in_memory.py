@@ -1,4 +1,4 @@
-"""The attack, audit and uncertainty stages for a model and data that are already in memory."""
+"""The attack, audit, uncertainty and certify stages for a model and data that are already in memory."""
 
 import contextlib
 import inspect
@@ -47,6 +47,7 @@ _ATTACKING = ("steps", "queries", "surrogate", "claimed", "time_limit")
 _KEYWORDS = {
     "attack": ("attack", "toward", *_ATTACKING),
     "audit": _ATTACKING,
+    "certify": ("timeout", "smoothing", "smoothing_draws"),
     "uncertainty": ("ood", "train", "data_root", "coverage", "tau", "joint_weights", "corruptions"),
 }
 _NO_SETTINGS = ("name", "out", "surrogate", "device", "standardised", "validation", "train")

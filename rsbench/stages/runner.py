@@ -29,7 +29,7 @@ from rsbench.core.progress import portion, progress_bar
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.models.competitor import Competitor
-from rsbench.stages.breaks import broken_at, sizes_of, under_any_norm
+from rsbench.stages.breaks import broken_at, check_proofs, enter_proofs, sizes_of, under_any_norm
 from rsbench.stages.context import Context
 from rsbench.stages.handles import ModelHandle, probe_images
 from rsbench.stages.watch import Watch
@@ -279,6 +279,8 @@ class AttackRunner:
         for shard in (*self.shards, *self.overlapping):
             for stored in under_any_norm(self.store, keys.RESULTS, self.subject(shard), self.model.seed):
                 self._enter(record, shard, *stored)
+            enter_proofs(record, self.store, keys.of_proofs(self.subject(shard), self.settings.norm), shard.rows)
+        check_proofs(record, self.store)
         for attack in attacks:
             entries = [self._stored(keys.RESULTS, shard, attack) for shard in self.shards]
             cards, broken = [entry.card for entry in entries if entry], np.tile(record.wrong[:, None], len(grid))

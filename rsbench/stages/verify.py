@@ -39,7 +39,7 @@ from rsbench.storage.folder import RunFolder
 from rsbench.storage.store import Entry, Store
 
 log = logging.getLogger(__name__)
-_TABLES = {"attack": ".", "audit": "audit", "uncertainty": "."}
+_TABLES = {"attack": ".", "audit": "audit", "certify": "certify", "uncertainty": "."}
 _SAVE = "Run 'rsbench attack --save-adversarial' with this --out first."
 
 
@@ -62,6 +62,7 @@ def verify(
     if "uncertainty" in stages and not stages["uncertainty"].get("has_witnesses"):
         log.warning("Attacks on uncertainty are not checked. 'rsbench uncertainty --save-adversarial' saves theirs.")
         del stages["uncertainty"]
+    stages = {name: stage for name, stage in stages.items() if not stage.get("smoothing")}  # which saves none
     if not (stages := {name: stage for name, stage in stages.items() if name in _TABLES and stage["models"]}):
         raise InputError(f"{folder.path} holds no saved adversarial examples. {_SAVE}")
     model = model if model is None or isinstance(model, str | list | tuple) else as_module(model)

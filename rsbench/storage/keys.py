@@ -18,7 +18,7 @@ from rsbench.training.loop import Recipe
 from rsbench.uq.attack import SCHEDULES
 
 _BUDGET, _TRAINING, _JUDGE, _SCORES, _SCORE_ATTACK = 1, 1, 1, 1, 1  # the versions
-_REGRESSOR, _REGRESSION_ATTACK, _ACTIVE = 1, 1, 1
+_REGRESSOR, _REGRESSION_ATTACK, _ACTIVE, _PROOFS = 1, 1, 1, 1
 _RECIPE = ("epochs", "batch_size", "learning_rate", "cooldown", "weight_decay", "augmentation")
 BUDGETS, CHECKPOINTS, UNFINISHED, SHARDS, IMAGES = "budgets", "checkpoints", "unfinished", "shards", "images"
 RESULTS, WITNESSES, SCORES, CLEAN = "attacks", "witnesses", "uncertainty", "clean"
@@ -39,6 +39,7 @@ def checkpoint(
     blueprint |= _unless_default(frozen=(plan.frozen, False), dense=([*plan.dense], []))
     training: dict[str, Any] = {name: getattr(recipe, name) for name in _RECIPE}
     later = _unless_default(optimiser=(recipe.optimiser, "adam"), bfloat16=(recipe.bfloat16, None))
+    later |= _unless_default(noise=(recipe.noise, 0))
     who = {"competitor": role.competitor, "name": role.name, "member": role.member, "seed": seed}
     how = {"options": options, "blueprint": blueprint, "recipe": training | later}
     return {"version": [_TRAINING, version], **who, **how}
@@ -76,6 +77,15 @@ def attack(attack: Attack, grid: ThreatGrid, config: AttackConfig, shard: int, s
     settings = {"steps": config.steps, "queries": config.queries, "effort": config.effort}
     found = {"attack": attack.name, "version": attack.version, "eps": [*map(str, grid.eps)]}
     return found | {"knobs": {name: settings[name] for name in attack.reads}, "shard": shard, "surrogate": surrogate}
+
+
+def of_proofs(subject: str, norm: str) -> str:
+    """Its version is part of the namespace, since every proof in there counts, whatever its settings were."""
+    return f"proofs/{subject}/{norm}-{_PROOFS}"
+
+
+def proofs(grid: ThreatGrid, *settings: float) -> str:
+    return digest([[*map(str, grid.eps)], [*map(float, settings)]])
 
 
 def gaussians(draws: int | None, train: str, layer: Sequence[Any] | None) -> str:

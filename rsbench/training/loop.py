@@ -39,6 +39,8 @@ class Recipe:
     optimiser: OptimiserName = "adam"
     bfloat16: bool | None = None
     """Whether to train in mixed precision. By default CUDA does."""
+    noise: float = 0.0
+    """The σ of Gaussian noise on the inputs, which is not clipped."""
 
 
 class Trainer:
@@ -116,6 +118,8 @@ class Trainer:
 
     def step(self, rows: Tensor, progress: float, generator: torch.Generator) -> None:
         x, outliers = augment(self._pixels(rows), self.recipe.augmentation, generator), None
+        if self.recipe.noise:
+            x = x + self.recipe.noise * torch.randn_like(x)
         if self.outliers:
             drawn = self.outliers[torch.randint(len(self.outliers), rows.shape, generator=generator).numpy()]
             outliers = augment(as_pixels(drawn.images(), self.device), self.recipe.augmentation, generator)

@@ -183,14 +183,15 @@ class ThreatGrid:
     def contains(self, points: Tensor, x: Tensor, levels: Tensor | int = -1) -> Tensor:
         """[B] bool, measured in float64. A point with a NaN is never inside."""
         sizes = self.norm.size(points, x, self.domain)
-        return (sizes <= sizes.new_tensor(self._reaches)[torch.as_tensor(levels, device=sizes.device)]).to(x.device)
+        return (sizes <= sizes.new_tensor(self.reaches)[torch.as_tensor(levels, device=sizes.device)]).to(x.device)
 
     def levels_of(self, sizes: Tensor) -> Tensor:
         """[B]: the first level whose ball holds a point of each size, or the number of levels."""
-        return torch.searchsorted(sizes.new_tensor(self._reaches), sizes.contiguous())
+        return torch.searchsorted(sizes.new_tensor(self.reaches), sizes.contiguous())
 
     @property
-    def _reaches(self) -> list[float]:
+    def reaches(self) -> list[float]:
+        """Each ε, with the tolerance for rounding."""
         return [eps and eps + TOLERANCE * (eps if self.domain.own_units else 1) for eps in map(float, self.eps)]
 
 

@@ -11,7 +11,8 @@ from rsbench.attacks.ledger import WORST_CASE
 from rsbench.core.intervals import wilson
 from rsbench.report import figures
 from rsbench.report.audit import result_sentence
-from rsbench.report.layout import Callout, Cell, Picture, Section, Table, by_eps, cells, eps_title
+from rsbench.report.certified import brackets
+from rsbench.report.layout import Callout, Cell, Picture, Section, Table, bracket_column, by_eps, cells, eps_title
 from rsbench.report.paper.data import Example, ReportData
 from rsbench.report.paper.pairs import LEVEL
 from rsbench.report.results import outcome_shares
@@ -92,11 +93,16 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
         caption += f" Only {data.called(data.baseline)} is tested against the others." if data.baseline else ""
     if pairs["p_seeds"].isna().any():
         caption += " Where a model was trained once, a mark holds for these weights, not for the method."
+    proved = bracket_column(accuracy)
+    rows = [
+        [*row, *(Cell(texts[model]) for texts in proved.values())] for model, row in zip(worst.index, rows, strict=True)
+    ]
+    caption += " The last column runs from what is proved to what no attack broke." * bool(proved)
     every = by_eps(accuracy, ["model", "attack"], "accuracy")
     ordered = sorted(every.index, key=lambda pair: (pair[0], attack_order(pair[1])))
     listed = [[Cell(text, bold=pair[1] == WORST_CASE) for text in (*pair, *every.loc[pair])] for pair in ordered]
     tables = [
-        Table("worst_case", caption, ["Model", *titles], rows),
+        Table("worst_case", caption, ["Model", *titles, *proved], rows),
         Table("attacks", f"Accuracy under each attack, {setting}", ["Model", "Attack", *titles], listed, 2, True),
     ]
     if len(rejection := data.table("rejection")):
@@ -109,6 +115,14 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
     unfair = pairs[pairs["note"] != ""].drop_duplicates(["model", "other"])
     spared = [f"{row.model} is not ranked above {row.other}: {row.note}." for row in unfair.itertuples()]
     yield Section("Comparison", tables=tables, notes=[*spared, *data.notes("attack")])
+
+
+def certified(data: ReportData) -> Iterator[Section]:
+    if len(counts := data.table("certified")):
+        caption, table = brackets(counts)
+        pictures = data.pictures({"certified": "The true robust accuracy of these samples lies within each band."})
+        tables = [Table("certified", caption, ["Model", *table], cells(table))]
+        yield Section("Proofs", tables=tables, pictures=pictures, notes=data.notes("certify"))
 
 
 def examples(data: ReportData) -> Iterator[Section]:

@@ -53,6 +53,7 @@ def _sections(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
     yield from accuracy.verdicts(data)
     yield from accuracy.curves(data)
     yield from accuracy.comparison(data, pairs)
+    yield from accuracy.certified(data)
     yield from background.focal_sets(data)
     yield from background.uncertainty(data)
     yield from accuracy.examples(data)

@@ -20,10 +20,10 @@ from rsbench.storage.files import write_atomically
 from rsbench.storage.folder import RunFolder
 from rsbench.storage.store import Store
 
-REPORTED = ("attack", "audit", "uncertainty")
+REPORTED = ("attack", "audit", "uncertainty", "certify")
 _TABLES = (
     *("accuracy", "samples", "clean", "cost", "verdicts", "audit/cost"),
-    *("ood", "calibration", "evidence", "uncertainty/cost", "rejection", "targeted", "corruptions"),
+    *("ood", "calibration", "evidence", "uncertainty/cost", "rejection", "targeted", "corruptions", "certified"),
 )
 _SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
 _EXAMPLES = 3  # of each model

@@ -1,0 +1,1 @@
+"""Lower bounds on robust accuracy: bound propagation, branch and bound, MILP, and randomised smoothing."""

@@ -1,0 +1,51 @@
+"""The exact answer for ReLUs in a box, as a mixed-integer linear program (Tjeng et al. 2019)."""
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint, milp
+from torch import Tensor
+
+from rsbench.certification.problem import Reduced
+
+MOST_BINARIES = 300
+_INFEASIBLE = 2
+
+
+def suits(reduced: Reduced) -> bool:
+    problem, binaries = reduced.problem, int(((reduced.low < 0) & (reduced.high > 0)).sum())
+    is_linear = all(layer.activation.is_piecewise_linear for layer in problem.layers)
+    return problem.region.is_box and is_linear and bool(problem.layers) and binaries <= MOST_BINARIES
+
+
+def solve(reduced: Reduced, objective: int, seconds: float) -> tuple[bool, Tensor | None]:
+    """(whether the objective stays above 0, an offset at which it does not).
+
+    The variables are v, then each unit's z, then its binary t: h ≥ 0, h ≥ z, h ≤ z − low·(1 − t) and h ≤ high·t.
+    """
+    problem, low, high = reduced.problem, reduced.low.numpy(), reduced.high.numpy()
+    n, zeros, region = len(low), np.zeros(len(low)), reduced.problem.region
+    matrix = sparse.vstack(
+        [layer.matrix @ sparse.eye_array(layer.matrix.shape[1], problem.size) for layer in problem.layers]
+    )
+    bias, weights = (
+        torch.cat([layer.bias[:, 0] for layer in problem.layers]).numpy(),
+        reduced.weights[:, objective].numpy(),
+    )
+    h, one = sparse.eye_array(n, problem.size, k=problem.inputs), sparse.eye_array(n)
+    blocks = [
+        [-matrix, one, None],
+        [-h, one, None],
+        [h, -one, sparse.diags_array(-low)],
+        [h, None, sparse.diags_array(-high)],
+        [sparse.csr_array(weights[None]), None, None],
+    ]
+    most = np.r_[bias, zeros, -low, zeros, -float(reduced.constants[objective])]
+    result = milp(
+        np.r_[weights, zeros, zeros],
+        constraints=LinearConstraint(sparse.block_array(blocks), np.r_[bias, np.full(3 * n + 1, -np.inf)], most),
+        bounds=Bounds(np.r_[region.low, zeros, low, low > 0], np.r_[region.high, high.clip(0), high, high > 0]),
+        integrality=np.r_[np.zeros(problem.size + n), np.ones(n)],
+        options={"time_limit": seconds},
+    )
+    return result.status == _INFEASIBLE, None if result.x is None else torch.from_numpy(result.x[: problem.inputs])

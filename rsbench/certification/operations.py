@@ -1,0 +1,228 @@
+"""Each supported operation of PyTorch's dispatcher, as nodes. An argument that depends on the input is a `Node`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rsbench.certification.activations import RELU, SIGMOID
+from rsbench.certification.nodes import (
+    Affine,
+    Convolution,
+    Gather,
+    Matmul,
+    Maximum,
+    Node,
+    Nonlinear,
+    Reshape,
+    Sum,
+    padded,
+)
+
+
+class Unsupported(Exception):
+    """Its text says which use of the operation, if others are supported."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """``arguments`` are in the order of the schema. ``examples`` are the same, with a tensor for each node."""
+
+    function: Callable[..., Tensor]
+    arguments: Mapping[str, Any]
+    examples: Mapping[str, Any]
+    result: Tensor
+
+    @property
+    def x(self) -> Node:
+        """The first argument, for an operation in which no other may depend on the input."""
+        first, *others = self.arguments.values()
+        if any(isinstance(other, Node) for other in tree_leaves(others)):
+            raise Unsupported("with weights that depend on the input")
+        return first
+
+    @property
+    def example(self) -> Tensor:
+        return next(iter(self.examples.values()))
+
+    def on(self, x: Tensor) -> Tensor:
+        return self.function(x, *[*self.examples.values()][1:])
+
+    def by_channel(self, name: str, default: float) -> Tensor:
+        value = self.arguments[name]
+        return (torch.tensor(default).double() if value is None else value).view(-1, *[1] * (self.result.ndim - 2))
+
+
+def _reshaped(x: Node, shape: Sequence[int]) -> Node:
+    return x if x.shape == padded(shape) else Reshape(shape, x)
+
+
+def _broadcast(x: Node, shape: Sequence[int]) -> Node:
+    places = torch.arange(x.size).view(x.shape).expand(padded(shape)).flatten()
+    return _reshaped(x, shape) if len(places) == x.size else Gather(shape, x, places, torch.arange(len(places)))
+
+
+def _combined(shape: Sequence[int], *terms: tuple[Any, Any]) -> Node:
+    """Σ factor·term."""
+    nodes = [Affine(_broadcast(term, shape), factor) for factor, term in terms if isinstance(term, Node)]
+    shift = sum(factor * term for factor, term in terms if not isinstance(term, Node))
+    return Affine(Sum(*nodes) if len(nodes) > 1 else nodes[0], shift=shift)
+
+
+def _add(call: Call, sign: int = 1, order: int = 1) -> Node:
+    first, second = [call.arguments["self"], call.arguments["other"]][::order]
+    return _combined(call.result.shape, (1, first), (sign * call.arguments["alpha"], second))
+
+
+def _multiply(call: Call) -> Node:
+    x, factor = sorted(call.arguments.values(), key=lambda one: not isinstance(one, Node))
+    if isinstance(factor, Node):
+        raise Unsupported("of two values that depend on the input")
+    return _combined(call.result.shape, (factor, x))
+
+
+def _divide(call: Call) -> Node:
+    if call.arguments.get("rounding_mode") or isinstance(call.arguments["other"], Node):
+        raise Unsupported("with rounding, or by a value that depends on the input")
+    return _combined(call.result.shape, (1 / call.arguments["other"], call.x))
+
+
+def _product(left: Any, right: Any) -> Node:
+    if isinstance(left, Node) == isinstance(right, Node):
+        raise Unsupported("unless just one of its two matrices depends on the input")
+    return Matmul(left, right.T) if isinstance(left, Node) else Matmul(right, left, -2)
+
+
+def _addmm(call: Call) -> Node:
+    bias, left, right, beta, alpha = call.arguments.values()
+    return _combined(call.result.shape, (alpha, _product(left, right)), (beta, bias))
+
+
+def _convolution(call: Call) -> Node:
+    _, weight, _, *options = call.arguments.values()
+    options = [one * (weight.ndim - 2) if isinstance(one, list) and len(one) == 1 else one for one in options]
+    return Affine(Convolution(call.result.shape, call.x, weight, options), shift=call.by_channel("bias", 0))
+
+
+def _batch_norm(call: Call) -> Node:
+    if call.arguments.get("training") or call.arguments.get("running_var") is None:
+        raise Unsupported("with the statistics of its own input")
+    eps = call.arguments.get("eps", call.arguments.get("epsilon"))
+    scale = call.by_channel("weight", 1) / (call.by_channel("running_var", 1) + eps).sqrt()
+    return Affine(call.x, scale, call.by_channel("bias", 0) - scale * call.by_channel("running_mean", 0))
+
+
+def _same(call: Call) -> Node:
+    if call.result.dtype not in (torch.float32, torch.float64):
+        raise Unsupported(f"to {call.result.dtype}")
+    return _reshaped(call.x, call.result.shape)
+
+
+def _moved(call: Call) -> Node:
+    """An operation that only copies values is run on their places."""
+    arguments, examples = [*call.arguments.values()], [*call.examples.values()]
+
+    def run(nth: int) -> Tensor:
+        seen = iter(range(len(nodes)))
+
+        def value(given: Any, example: Any) -> Any:
+            if not isinstance(given, Node):
+                return given
+            places = torch.arange(1, given.size + 1, dtype=torch.float64).view(example.shape)
+            return places if next(seen) == nth else 0 * places
+
+        return call.function(*tree_map(value, arguments, examples)).double()
+
+    nodes, terms = [one for one in tree_leaves(arguments) if isinstance(one, Node)], []
+    constant = run(-1)
+    for nth, node in enumerate(nodes):
+        places = (run(nth) - constant).flatten().long() - 1
+        if len(places) == node.size and torch.equal(places, torch.arange(node.size)):
+            return _reshaped(node, call.result.shape)
+        terms.append(Gather(call.result.shape, node, places[places >= 0], (places >= 0).nonzero()[:, 0]))
+    return Affine(Sum(*terms), shift=constant)
+
+
+def _summed(call: Call, is_mean: bool = False) -> Node:
+    shape, axes = call.example.shape, call.arguments.get("dim") or range(call.example.ndim)
+    kept = [1 if axis in {one % len(shape) for one in axes} else side for axis, side in enumerate(shape)]
+    targets = torch.arange(call.result.numel()).view(kept).expand(shape).flatten()
+    total = Gather(call.result.shape, call.x, torch.arange(len(targets)), targets)
+    return Affine(total, total.size / len(targets) if is_mean else 1)
+
+
+def _separable(call: Call) -> Node:
+    """A linear operation that treats each plane alike, down and across in turn. Its two matrices are measured."""
+    height, width = call.example.shape[-2:]
+    across = call.on(torch.eye(width).double()[:, None, None].expand(-1, 1, height, -1))[:, 0, 0].T
+    down = call.on(torch.eye(height).double()[:, None, :, None].expand(-1, 1, -1, width))[:, 0, :, 0].T
+    return Matmul(Matmul(call.x, across), down / down[0].sum(), -2)
+
+
+def _larger(a: Node, b: Node, difference: Node) -> Node:
+    return Maximum(b, Nonlinear(difference, RELU), a)
+
+
+def _max_pool(call: Call) -> Node:
+    """Across and then down, as maxima of pairs. The windows are measured too."""
+    x = call.x
+    for axis in (-1, -2):
+        probes = torch.eye(call.example.shape[axis])[:, None].unsqueeze(-3 - axis)
+        probes = probes.expand(-1, 1, *call.example.shape[-2:])
+        inside = call.on(probes).amax(-3 - axis)[:, 0].T > 0
+        ranks, counts = inside.cumsum(1), inside.sum(1, keepdim=True)
+        picks = [(inside & (ranks == counts.clamp_max(k + 1))).double() for k in range(int(counts.max()))]
+        parts = [Matmul(x, pick, axis) for pick in picks]
+        paired = [
+            _larger(parts[k], parts[k + 1], Matmul(x, picks[k] - picks[k + 1], axis))
+            for k in range(0, len(picks) - 1, 2)
+        ]
+        x = reduce(lambda a, b: _larger(a, b, Sum(a, Affine(b, -1))), paired + parts[2 * len(paired) :])
+    return x
+
+
+def _clamp(call: Call) -> Node:
+    given, x = {name.removesuffix("_val"): value for name, value in call.arguments.items()}, call.x
+    for sign, limit in ((1, given.get("min")), (-1, given.get("max"))):
+        if limit is not None:
+            x = Affine(Nonlinear(Affine(x, sign, -sign * limit), RELU), sign, limit)
+    return x
+
+
+def _leaky_relu(call: Call) -> Node:
+    slope = call.arguments["negative_slope"]
+    return _combined(call.result.shape, (slope, call.x), (1 - slope, Nonlinear(call.x, RELU)))
+
+
+_GROUPS: dict[str, Callable[[Call], Node]] = {
+    "view _unsafe_view squeeze unsqueeze alias detach clone _to_copy": _same,
+    "permute transpose t slice select expand repeat cat stack split split_with_sizes unbind flip roll index "
+    "index_select constant_pad_nd reflection_pad1d replication_pad1d slice_scatter select_scatter copy "
+    "pixel_shuffle pixel_unshuffle": _moved,
+    "add": _add,
+    "sub": partial(_add, sign=-1),
+    "rsub": partial(_add, sign=-1, order=-1),
+    "neg": lambda call: Affine(call.x, -1),
+    "mul": _multiply,
+    "div": _divide,
+    "mm": lambda call: _product(*call.arguments.values()),
+    "addmm": _addmm,
+    "convolution": _convolution,
+    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm "
+    "miopen_batch_norm": _batch_norm,
+    "sum": _summed,
+    "mean": partial(_summed, is_mean=True),
+    "avg_pool2d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d "
+    "_upsample_bilinear2d_aa reflection_pad2d replication_pad2d": _separable,
+    "max_pool2d_with_indices max_pool2d adaptive_max_pool2d": _max_pool,
+    "relu": lambda call: Nonlinear(call.x, RELU),
+    "clamp clamp_min clamp_max hardtanh": _clamp,
+    "leaky_relu": _leaky_relu,
+    "sigmoid": lambda call: Nonlinear(call.x, SIGMOID),
+    "tanh": lambda call: Affine(Nonlinear(Affine(call.x, 2), SIGMOID), 2, -1),
+}
+OPERATIONS = {name: rule for names, rule in _GROUPS.items() for name in names.split()}

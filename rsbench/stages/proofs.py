@@ -1,0 +1,90 @@
+"""Proving one model's samples through the store, so that the work resumes sample by sample."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsbench.attacks.counter import QueryCounter
+from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.judge import Judge
+from rsbench.certification.prover import METHODS, Prover
+from rsbench.certification.smoothing import Smoothed
+from rsbench.core.progress import progress_bar
+from rsbench.core.seeds import make_generator
+from rsbench.stages.handles import probe_images
+from rsbench.stages.runner import AttackRunner, Shard
+from rsbench.storage import keys
+
+BY_SOLVER = "certify"
+"""Is credited with the counterexamples of branch and bound and of MILP."""
+_SAVE_EVERY_SECONDS = 10
+Work = Callable[[Shard, int, Tensor, Tensor], Sequence[float]]
+"""Is given a shard, a row of it, that row's input [1, ...] and its label [1]."""
+
+
+def _of_each_sample(runner: AttackRunner, kind: str, key: str, names: Sequence[str], work: Work) -> np.ndarray:
+    """[len(names), n]. A sample that is still to do is stored as NaN."""
+    tables = []
+    with progress_bar(f"Certifying {runner.model.name}", len(runner.test)) as bar:
+        for shard in runner.shards:
+            namespace, table = (
+                keys.of_proofs(runner.subject(shard), kind),
+                torch.full((len(names), len(shard.split)), torch.nan).double(),
+            )
+            if stored := runner.store.get(namespace, key):
+                table = torch.stack([stored.tensors[name] for name in names])
+            todo, saved = table[0].isnan().nonzero()[:, 0].tolist(), time.monotonic()
+            bar.update(len(shard.split) - len(todo))
+            for row in todo:
+                table[:, row] = table.new_tensor(work(shard, row, *runner.pixels(shard.split[row : row + 1])))
+                bar.update(1)
+                if row == todo[-1] or time.monotonic() - saved > _SAVE_EVERY_SECONDS:
+                    runner.store.put(namespace, key, {}, dict(zip(names, table, strict=True)))
+                    saved = time.monotonic()
+            tables.append(table)
+    return torch.cat(tables, 1).numpy()
+
+
+def prove(runner: AttackRunner, seconds: float) -> None:
+    """At every ε that is neither broken nor proved. `AttackRunner.read` gives the outcome."""
+    known, grid, eps = runner.read([]), runner.positive, np.array(runner.positive.eps, float)
+    prover = Prover(runner.deployed.model, probe_images(runner.dataset, runner.context.device)[:1])
+
+    def work(shard: Shard, row: int, x: Tensor, label: Tensor) -> tuple[float, float]:
+        place = shard.rows.start + row
+        levels = range(int((eps <= known.proved[place]).sum()), int((eps < known.ledger.eps[place]).sum()))
+        if not levels:
+            return 0, 0
+        judge = Judge(runner.deployed, MISCLASSIFICATION, x, label, grid, QueryCounter(1, x.device))
+        proof = prover.prove(x, int(label), grid, levels, seconds, partial(_submit, judge))
+        if (broken := (judge.values[..., 0] > -torch.inf).cumsum(1) > 0).any():
+            about = {"attack": BY_SOLVER, "eps": [*map(str, grid.eps)], "row": row, "timeout": seconds}
+            runner.file(shard, about, {}, torch.tensor([row]), broken, judge.witnesses[:, 0], keeps_all=True)
+        return (eps[proof.level], METHODS.index(proof.method)) if proof.method else (0, 0)
+
+    _of_each_sample(runner, runner.settings.norm, keys.proofs(grid, seconds), ("proved", "method"), work)
+
+
+def _submit(judge: Judge, point: Tensor, level: int) -> bool:
+    point = judge.grid.around(judge.x, level).project(point.to(judge.x.dtype).to(judge.x.device))
+    return bool(judge.submit(judge.labels.new_zeros(1), point, judge.labels.new_tensor([level])).all())
+
+
+def smooth(runner: AttackRunner, sigma: float, draws: int) -> np.ndarray:
+    """[2, n]: the smoothed model's certified radius, and the smallest ε at which it is shown to be wrong."""
+    grid, eps = runner.positive, np.array(runner.positive.eps, float)
+
+    def work(shard: Shard, row: int, x: Tensor, label: Tensor) -> tuple[float, float]:
+        generator = make_generator(runner.model.seed, "smoothing", int(shard.split.index[row]))
+        model = Smoothed(runner.deployed, sigma, generator)
+        if (radius := model.radius(x, int(label), draws)) <= 0 and model.is_wrong(x, int(label)):
+            return -1, 0
+        level = model.broken_at(x, int(label), grid, range(int((eps <= radius).sum()), len(eps)))
+        return radius if radius > 0 else -1, np.inf if level is None else eps[level]
+
+    key = keys.proofs(grid, sigma, draws, runner.model.seed)
+    return _of_each_sample(runner, "smoothing", key, ("radius", "broken_at"), work)
