@@ -28,6 +28,24 @@ def mnist_adversarial():
     return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(384, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
+class Residual(nn.Module):
+    def __init__(self, before, after, stride):
+        super().__init__()
+        first = nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU(inplace=True)
+        self.body = nn.Sequential(*first, *_block(after, after)[:2])
+        self.shortcut = nn.Conv2d(before, after, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        out = self.body(x)
+        out += self.shortcut(x)
+        return F.relu(out)
+
+
+def cifar10_residual():
+    blocks = nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), Residual(8, 16, 2), Residual(16, 16, 1)
+    return nn.Sequential(*blocks, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(256, 10))
+
+
 class HalfMasked(nn.Sequential):
     """The same answers, with no gradient wherever the answer is an odd class."""
 
@@ -40,6 +58,7 @@ class HalfMasked(nn.Sequential):
 RECIPES = {
     "cifar10_plain": (cifar10_plain, 50_000, 3, 0, 0),
     "cifar10_adversarial": (cifar10_adversarial, 50_000, 4, 8 / 255, 2),
+    "cifar10_residual": (cifar10_residual, 50_000, 2, 2 / 255, 2),
     "mnist_adversarial": (mnist_adversarial, 30_000, 5, 0.3, 7),
 }
 

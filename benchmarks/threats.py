@@ -60,7 +60,7 @@ def autoattack(module, x, y, norm, eps):
     points = AutoAttack(counted, norm=norm.upper(), eps=eps, version="standard", seed=0).run_standard_evaluation(x, y)[
         0
     ]
-    return {"broke": int((~harness.survivors(module, x, y, points, norm, str(eps))).sum()), "passes": counted.passes}
+    return {"left": harness.survivors(module, x, y, points, norm, str(eps)).tolist(), "passes": counted.passes}
 
 
 def pgd_everywhere(module, x, y, side):
@@ -106,14 +106,13 @@ def by_quartile(flags, network, module, x, y):
 
 
 def at_the_median(flags, module, x, y, row):
-    """AutoAttack gets only our survivors. That shows if it is stronger, and its passes on all images would be more."""
     network, norm, eps = row["network"], row["norm"], row["eps"]
     run = kept(flags, f"{network}-adaptive-{norm}-median", partial(ours, module, x, y, norm, eps))
-    left = torch.tensor(run["broken_at"]) > eps
-    peer = kept(flags, f"{network}-autoattack-{norm}", partial(autoattack, module, x[left], y[left], norm, eps))
+    peer = kept(flags, f"{network}-autoattack-{norm}", partial(autoattack, module, x, y, norm, eps))
+    left, theirs = np.array(run["broken_at"]) > eps, np.array(peer["left"])
     row = {name: row[name] for name in ("network", "norm", "eps", "n")}
-    row |= {"survivors": int(left.sum()), "passes": run["passes"]}
-    return row | {"of_those_autoattack_broke": peer["broke"], "its_passes_on_those": peer["passes"]}
+    row |= {"adaptive": left.sum(), "autoattack": theirs.sum(), "only_autoattack_broke": (left & ~theirs).sum()}
+    return row | {"passes": run["passes"], "autoattack_passes": peer["passes"]}
 
 
 def patches(flags, network, module, x, y):

@@ -126,6 +126,7 @@ OTHERS = {  # the runs that a page takes to be there, and something that followi
     "active-learning.md": ([], "runs/b/pseudo_labels.csv"),
     "attacks.md": ([], "two_steps"),
     "audit.md": (["mnist"], "runs/mnist/verdicts.csv"),
+    "certification.md": ([], "cnn+smoothing"),
     "own-competitor.md": ([], "runs/smoothing/report.html"),
     "python.md": (["cifar10"], "runs/a/clean.csv"),
     "regression.md": ([], "runs/concrete/regression.csv"),

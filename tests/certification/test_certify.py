@@ -123,7 +123,7 @@ def test_any_other_operation_is_refused_by_name_before_any_attack(before, named,
 
 
 def test_a_graph_that_differs_from_the_model_is_refused(net, digits):
-    with pytest.raises(rsbench.InputError, match="differ by .* from those of its traced graph"):
+    with pytest.raises(rsbench.InputError, match=r"differ by .* from those of its traced graph"):
         rsbench.certify(Around(net, lambda x: x + 1e6 - 1e6), *digits, 0.05)
 
 

@@ -50,8 +50,8 @@ def check_bounds(name, seed, norm, eps):
     assert torch.allclose(v.T @ reduced.weights + reduced.constants, net(points).double() @ weights.T, atol=ROUNDING)
     for layer in problem.layers:
         z = layer.products[0] @ v[: problem.inputs + layer.units.start] + layer.bias
-        assert (z.T >= search.low[layer.units] - 1e-6).all()
-        assert (z.T <= search.high[layer.units] + 1e-6).all()
+        assert (search.low[layer.units] - 1e-6 <= z.T).all()
+        assert (search.high[layer.units] + 1e-6 >= z.T).all()
     for point in points.double():
         for node, value in (values := graph.values(point)).items():
             assert (value.clamp(*crown.bounds[node]) - value).abs().max() < 1e-6

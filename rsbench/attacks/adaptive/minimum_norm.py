@@ -18,7 +18,6 @@ from rsbench.attacks.ascent import cosine
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.threats.base import per_sample, unit_peak
 
-_STARTS = ((1e-5, 0.7), (0.1, 0.3), (1e-5, 0.3), (0.01, 1.0))  # λ and the step, in widths of a feature's range
 _LAST_STEP = 0.01
 _RISE = 45.0  # of log λ in a whole run, if it kept its first rate; that rate falls to a tenth
 _MOMENTUM, _MEMORY, _FLOOR = 0.6, 0.99, 1e-7  # Adam's
@@ -32,6 +31,7 @@ class MinimumNorm:
         self.state, self.context, self.runs, self.steps = state, state.context, runs, steps
         self.sizes, self.points = self.context.x.new_full((len(state.level),), torch.inf), self.context.x.clone()
         self._done = torch.zeros(runs, len(state.level), dtype=torch.bool, device=state.level.device)
+        self._starts = self.context.grid.norm.starts
         self._rivals = self.context.labels.new_zeros(state.promising_rivals().shape)
 
     def search(self, rows: Tensor) -> None:
@@ -48,7 +48,7 @@ class MinimumNorm:
                 self._run(number, wave, MISCLASSIFICATION.loss, number)
             if not self._is_near(wave).any():
                 break
-        pairs = product(range(len(_STARTS)), enumerate(self._rivals, start=2))
+        pairs = product(range(len(self._starts)), enumerate(self._rivals, start=2))
         for number, (lap, (rank, rivals)) in zip(range(2, self.runs), pairs, strict=False):
             towards = losses.towards(rivals, self.context.labels, state.margins.shape[1])
             self._run(number, rows[self._is_near(rows)], towards, rank + lap)
@@ -62,7 +62,7 @@ class MinimumNorm:
         rows = rows[state.is_unbroken(rows) & ~self._done[number, rows]]
         self._done[number, rows], before = True, self.sizes[rows]
         if len(rows):
-            self._descend(rows, loss, *_STARTS[start % len(_STARTS)])
+            self._descend(rows, loss, *self._starts[start % len(self._starts)])
             self._refine(rows[self.sizes[rows] < before])
 
     def _refine(self, rows: Tensor) -> None:
@@ -70,7 +70,7 @@ class MinimumNorm:
         rows = rows[self.state.is_unbroken(rows) & self._is_near(rows)]
         phases.refine(self.state, rows, math.ceil(_POLISH * self.steps), self.points[rows])
 
-    def _descend(self, rows: Tensor, loss: losses.Loss, weight: float, first: float) -> None:
+    def _descend(self, rows: Tensor, loss: losses.Loss, weight: float, first: float, l1_share: float) -> None:
         context, grid = self.context, self.context.grid
         threat = context.threat(rows, self.state.level[rows])
         offsets, mean, square = (torch.zeros_like(threat.origin) for _ in range(3))
@@ -91,7 +91,7 @@ class MinimumNorm:
             rates = (size + _LAST_STEP) * threat.span / ((square / (1 - _MEMORY ** (step + 1))).sqrt() + _FLOOR)
             weights = weights * (per_sample(wrong * 2.0 - 1, points) * _RISE / self.steps * (1 - 0.9 * progress)).exp()
             moved = offsets + rates * mean / (1 - _MOMENTUM ** (step + 1))
-            offsets = threat.shrunk(moved, rates * weights, offsets, progress)
+            offsets = threat.shrunk(moved, rates * weights, offsets, progress < l1_share)
             if not (left := context.judge.level[rows] > 0).all():
                 rows, offsets, mean, square, weights = (part[left] for part in (rows, offsets, mean, square, weights))
                 threat = threat[left]

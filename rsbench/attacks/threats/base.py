@@ -38,6 +38,13 @@ class Threat(ABC):
     """Roughly, of ``adaptive`` in this norm over that in L∞."""
     near: ClassVar[float] = 0.0
     """If above 0, ``adaptive`` seeks each sample's smallest example, and keeps on where that is under so many ε."""
+    starts: ClassVar[tuple[tuple[float, float, float], ...]] = (
+        (1e-5, 0.7, 1),
+        (0.1, 0.3, 1),
+        (1e-5, 0.3, 1),
+        (0.01, 1, 1),
+    )
+    """Its runs in turn: λ, the step in widths of a feature's range, and the first share that penalises L1."""
 
     origin: Tensor
     radius: Tensor
@@ -83,10 +90,10 @@ class Threat(ABC):
         in_box = (points.clamp(*cls.box(domain, x)) == points).flatten(1).all(1)
         return distance.masked_fill(~in_box.to(distance.device), torch.inf)
 
-    def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, progress: float) -> Tensor:
+    def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, is_l1: bool) -> Tensor:
         """The proximal step of that search, after a gradient step from ``offsets`` to ``moved``.
 
-        By default it penalises the L1 norm, whose examples are also among the smallest in other norms.
+        By default, and while ``is_l1``, it penalises the L1 norm, whose examples are often small in other norms too.
         """
         return moved.sign() * (moved.abs() - weights).relu()
 

@@ -14,6 +14,7 @@ _KNEE = 0.1  # of a feature's range: the penalty log(_KNEE + change) is nearly f
 
 class L0(PixelThreat):
     symbol, order, cost, near = "L0", 0, 4.0, 2.1
+    starts = tuple((*start[:2], _L1_SHARE) for start in PixelThreat.starts)
     default_grid, default_eps = "0:10", "10"
     meaning = "In L0, ε is a count of pixels, or of a table's features; usual values are 1 to 50 pixels"
 
@@ -28,12 +29,12 @@ class L0(PixelThreat):
     def chosen(self, worth: Tensor) -> Tensor:
         return _first(worth, self.radius.flatten(1).ceil())
 
-    def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, progress: float) -> Tensor:
+    def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, is_l1: bool) -> Tensor:
         """Reweighted L1 (Candès et al. 2008): a pixel that has changed much may change more for little."""
-        if progress >= _L1_SHARE:
+        if not is_l1:
             changes = as_planes(offsets.abs() / self.span).amax(1, keepdim=True)
             weights = (as_planes(weights) * (_KNEE + 0.5) / (_KNEE + changes)).view(moved.shape)
-        return super().shrunk(moved, weights / self.span, offsets, progress)
+        return super().shrunk(moved, weights / self.span, offsets, is_l1)
 
     def square_step(self, points: Tensor, side: int, generator: torch.Generator) -> Tensor:
         """Sparse-RS (Croce et al. 2022): some changed pixels, at least one, give way to others of extreme colours."""

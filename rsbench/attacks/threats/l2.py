@@ -10,11 +10,11 @@ from rsbench.core.domain import TOLERANCE
 
 _PROJECTION_ROUNDS = 2
 _TILES = 5
-_SPARSE_SHARE = 0.6  # of a search for the smallest example
 
 
 class L2(Threat):
     symbol, order, cost, near = "L2", 2, 2.0, 1.2
+    starts = (1e-5, 0.7, 0), (1e-5, 0.7, 0.6), (1e-5, 0.3, 0), (1e-5, 1, 0.3)
     default_grid, default_eps = "0:0.5", "0.5"
     training_eps = {"grey": 1.0, "colour": 0.5, "table": 0.1}  # noqa: RUF012
 
@@ -49,9 +49,9 @@ class L2(Threat):
         length = torch.rand(self.radius.shape, generator=generator) ** (1 / direction[0].numel())
         return self.project(torch.addcmul(self.origin, self.radius, (direction * length).to(self.origin)))
 
-    def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, progress: float) -> Tensor:
-        if progress < _SPARSE_SHARE:
-            return super().shrunk(moved, weights, offsets, progress)
+    def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, is_l1: bool) -> Tensor:
+        if is_l1:
+            return super().shrunk(moved, weights, offsets, is_l1)
         peak = per_sample(offsets.flatten(1).abs().amax(1), offsets)  # on which the pull then stays as it was
         return moved / (1 + weights / peak.maximum(self.radius / 100))
 
