@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
 from rsbench.certification.coefficients import Coefficients
 from rsbench.certification.nodes import Node, Nonlinear
+from rsbench.core.digest import digest
 
 _MOST_FUNCTIONS, _MOST_COEFFICIENTS = 128, 2**23
 
@@ -19,6 +21,16 @@ class Graph:
     nodes: list[Node]
     lacks_softmax: bool = False
     """Whether the model returns the softmax of these scores."""
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of the function that it computes."""
+        places = {node: place for place, node in enumerate(self.nodes)}
+        parts: list[object] = []
+        for node in self.nodes:
+            parts += [type(getattr(node, "activation", node)).__name__, [places[source] for source in node.inputs]]
+            parts += [value for name, value in vars(node).items() if name not in ("inputs", "activation")]
+        return digest(parts)
 
     def values(self, x: Tensor) -> dict[Node, Tensor]:
         found = {self.nodes[0]: x.view(self.nodes[0].shape)}

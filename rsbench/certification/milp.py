@@ -41,11 +41,25 @@ def solve(reduced: Reduced, objective: int, seconds: float) -> tuple[bool, Tenso
         [sparse.csr_array(weights[None]), None, None],
     ]
     most = np.r_[bias, zeros, -low, zeros, -float(reduced.constants[objective])]
+    least = np.r_[bias, np.full(3 * n + 1, -np.inf)]
+    limits = np.array([np.r_[region.low, zeros, low, low > 0], np.r_[region.high, high.clip(0), high, high > 0]])
+    # HiGHS drops tiny coefficients, and its tolerances are absolute. So variables and rows are scaled to a size of 1.
+    sizes = _or_one(abs(limits).max(0))
+    matrix = sparse.block_array(blocks) @ sparse.diags_array(sizes)
+    rows = 1 / _or_one(abs(matrix).max(axis=1).toarray().ravel())
+    matrix = (sparse.diags_array(rows) @ matrix).tocsr()
     result = milp(
-        np.r_[weights, zeros, zeros],
-        constraints=LinearConstraint(sparse.block_array(blocks), np.r_[bias, np.full(3 * n + 1, -np.inf)], most),
-        bounds=Bounds(np.r_[region.low, zeros, low, low > 0], np.r_[region.high, high.clip(0), high, high > 0]),
+        matrix[[-1]].toarray()[0],
+        constraints=LinearConstraint(matrix, rows * least, rows * most),
+        bounds=Bounds(*limits / sizes),
         integrality=np.r_[np.zeros(problem.size + n), np.ones(n)],
         options={"time_limit": seconds},
     )
-    return result.status == _INFEASIBLE, None if result.x is None else torch.from_numpy(result.x[: problem.inputs])
+    is_proved = (
+        result.status == _INFEASIBLE and "infeasible" in result.message
+    )  # an error in the model has that status too
+    return is_proved, None if result.x is None else torch.from_numpy((sizes * result.x)[: problem.inputs])
+
+
+def _or_one(sizes: np.ndarray) -> np.ndarray:
+    return np.where(sizes > 0, sizes, 1)

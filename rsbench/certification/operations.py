@@ -94,7 +94,18 @@ def _divide(call: Call) -> Node:
 def _product(left: Any, right: Any) -> Node:
     if isinstance(left, Node) == isinstance(right, Node):
         raise Unsupported("unless just one of its two matrices depends on the input")
-    return Matmul(left, right.T) if isinstance(left, Node) else Matmul(right, left, -2)
+    constant = right if isinstance(left, Node) else left
+    matrix = constant[0] if constant.ndim == 3 else constant
+    if not (constant == matrix).all():
+        raise Unsupported("with several constant matrices")
+    return Matmul(left, matrix.T) if isinstance(left, Node) else Matmul(right, matrix, -2)
+
+
+def _with_vector(call: Call) -> Node:
+    x, constant = sorted(call.arguments.values(), key=lambda one: not isinstance(one, Node))
+    if isinstance(constant, Node):
+        raise Unsupported("of two values that depend on the input")
+    return _reshaped(Matmul(x, torch.atleast_2d(constant)), call.result.shape)
 
 
 def _addmm(call: Call) -> Node:
@@ -103,7 +114,7 @@ def _addmm(call: Call) -> Node:
 
 
 def _convolution(call: Call) -> Node:
-    _, weight, _, *options = call.arguments.values()
+    _, weight, _, *options = [*call.arguments.values()][:9]
     options = [one * (weight.ndim - 2) if isinstance(one, list) and len(one) == 1 else one for one in options]
     return Affine(Convolution(call.result.shape, call.x, weight, options), shift=call.by_channel("bias", 0))
 
@@ -120,6 +131,14 @@ def _same(call: Call) -> Node:
     if call.result.dtype not in (torch.float32, torch.float64):
         raise Unsupported(f"to {call.result.dtype}")
     return _reshaped(call.x, call.result.shape)
+
+
+def _restrided(call: Call) -> Node:
+    """PyTorch does this to axes of length 1, to keep a layout."""
+    strides = zip(call.example.shape, call.example.stride(), call.result.stride(), strict=False)
+    if not (torch.equal(call.result.cpu().double(), call.example) and all(n == 1 or a == b for n, a, b in strides)):
+        raise Unsupported
+    return call.x
 
 
 def _moved(call: Call) -> Node:
@@ -163,8 +182,34 @@ def _separable(call: Call) -> Node:
     return Matmul(Matmul(call.x, across), down / down[0].sum(), -2)
 
 
-def _larger(a: Node, b: Node, difference: Node) -> Node:
-    return Maximum(b, Nonlinear(difference, RELU), a)
+def _larger(a: Node, b: Node, difference: Node | None = None) -> Node:
+    return Maximum(b, Nonlinear(difference or Sum(a, Affine(b, -1)), RELU), a)
+
+
+def _extreme(call: Call, sign: int) -> Node:
+    """Of two operands."""
+    a, b = sorted(call.arguments.values(), key=lambda one: not isinstance(one, Node))
+    if not isinstance(b, Node):
+        return _limited(_broadcast(a, call.result.shape), sign, b)
+    return Affine(_larger(*(_combined(call.result.shape, (sign, one)) for one in (a, b))), sign)
+
+
+def _greatest(call: Call) -> Node:
+    """Along some axes, by halving them."""
+    if "other" in call.arguments:
+        return _extreme(call, 1)
+    given, ndim = call.arguments.get("dim", ()), call.example.ndim
+    axes = [given] if isinstance(given, int) else given or [*range(ndim)]
+    x, count = call.x, call.result.numel()
+    places = torch.arange(x.size).view(call.example.shape).movedim(axes, [*range(len(axes))]).reshape(-1, count)
+    while len(places) > 1 or x is call.x:
+        half = (len(places) + 1) // 2
+        pair = (
+            Gather((half, count), x, part.flatten(), torch.arange(half * count))
+            for part in (places[:half], places[-half:])
+        )
+        x, places = _larger(*pair), torch.arange(half * count).view(half, count)
+    return _reshaped(x, call.result.shape)
 
 
 def _max_pool(call: Call) -> Node:
@@ -181,15 +226,20 @@ def _max_pool(call: Call) -> Node:
             _larger(parts[k], parts[k + 1], Matmul(x, picks[k] - picks[k + 1], axis))
             for k in range(0, len(picks) - 1, 2)
         ]
-        x = reduce(lambda a, b: _larger(a, b, Sum(a, Affine(b, -1))), paired + parts[2 * len(paired) :])
+        x = reduce(_larger, paired + parts[2 * len(paired) :])
     return x
+
+
+def _limited(x: Node, sign: int, limit: Any) -> Node:
+    """At least ``limit``; with a ``sign`` of −1, at most."""
+    return Affine(Nonlinear(Affine(x, sign, -sign * limit), RELU), sign, limit)
 
 
 def _clamp(call: Call) -> Node:
     given, x = {name.removesuffix("_val"): value for name, value in call.arguments.items()}, call.x
     for sign, limit in ((1, given.get("min")), (-1, given.get("max"))):
         if limit is not None:
-            x = Affine(Nonlinear(Affine(x, sign, -sign * limit), RELU), sign, limit)
+            x = _limited(x, sign, limit)
     return x
 
 
@@ -202,16 +252,18 @@ _GROUPS: dict[str, Callable[[Call], Node]] = {
     "view _unsafe_view squeeze unsqueeze alias detach clone _to_copy": _same,
     "permute transpose t slice select expand repeat cat stack split split_with_sizes unbind flip roll index "
     "index_select constant_pad_nd reflection_pad1d replication_pad1d slice_scatter select_scatter copy "
-    "pixel_shuffle pixel_unshuffle": _moved,
+    "pixel_shuffle pixel_unshuffle upsample_nearest1d": _moved,
     "add": _add,
     "sub": partial(_add, sign=-1),
     "rsub": partial(_add, sign=-1, order=-1),
     "neg": lambda call: Affine(call.x, -1),
     "mul": _multiply,
     "div": _divide,
-    "mm": lambda call: _product(*call.arguments.values()),
+    "as_strided": _restrided,
+    "mv dot": _with_vector,
+    "mm bmm": lambda call: _product(*call.arguments.values()),
     "addmm": _addmm,
-    "convolution": _convolution,
+    "convolution _convolution": _convolution,
     "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm "
     "miopen_batch_norm": _batch_norm,
     "sum": _summed,
@@ -219,6 +271,9 @@ _GROUPS: dict[str, Callable[[Call], Node]] = {
     "avg_pool2d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d "
     "_upsample_bilinear2d_aa reflection_pad2d replication_pad2d": _separable,
     "max_pool2d_with_indices max_pool2d adaptive_max_pool2d": _max_pool,
+    "max amax": _greatest,
+    "maximum": partial(_extreme, sign=1),
+    "minimum": partial(_extreme, sign=-1),
     "relu": lambda call: Nonlinear(call.x, RELU),
     "clamp clamp_min clamp_max hardtanh": _clamp,
     "leaky_relu": _leaky_relu,

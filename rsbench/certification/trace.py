@@ -3,12 +3,13 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rsbench.certification.graph import Graph
 from rsbench.certification.nodes import Node
@@ -19,7 +20,9 @@ from rsbench.core.errors import InputError, summary
 MOST_VALUES = 2**24
 _SOFTMAX = ("_softmax", "_log_softmax")
 _OF_THE_SHAPE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
-_UNTRACED = ("numpy", "tolist", "__array__", "__dlpack__", "__set__")
+_TO_PYTHON = ("numpy", "tolist", "item", "__array__", "__dlpack__", "__float__", "__int__", "__index__", "__set__")
+_FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _FAMILIAR = {"native_layer_norm": "LayerNorm", "native_group_norm": "GroupNorm", "gelu": "GELU", "silu": "SiLU"}
 _FAMILIAR |= {"elu": "ELU", "softplus": "Softplus", "mkldnn_rnn_layer": "LSTM", "_prelu_kernel": "PReLU"}
 
@@ -36,14 +39,17 @@ class _Softmax:
     name: str
 
 
-class _StaysInPyTorch(TorchFunctionMode):
-    """What leaves the dispatcher would be traced as a constant."""
+class _Untraced(TorchFunctionMode):
+    """Notes the tensors whose values leave PyTorch's dispatcher. They would come back as constants."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[str, Tensor]] = []
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if (name := getattr(function, "__name__", "")) in _UNTRACED:
-            raise NotCertifiable(
-                f"it {'sets .data' if name == '__set__' else f'calls {name}'}, which tracing cannot see"
-            )
+        name, given = getattr(function, "__name__", ""), [*arguments, *(keywords or {}).values()]
+        leaving = [one for one in given if name in _TO_PYTHON or (name in _FROM_LISTS and not isinstance(one, Tensor))]
+        self.seen += [(name, one) for one in tree_leaves(leaving) if isinstance(one, Tensor)]
         return function(*arguments, **keywords or {})
 
 
@@ -51,28 +57,29 @@ def trace(function: Callable[[Tensor], Tensor], x: Tensor) -> Graph:
     """``x`` is [1, ...]. An operation that the outputs depend on is in the graph, or is refused."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    def guarded(x: Tensor) -> Tensor:
-        with _StaysInPyTorch():
-            return function(x)
+    untraced, record = _Untraced(), partial(make_fx, _error_on_data_dependent_ops=False)  # the reader judges those
+
+    def watched(x: Tensor) -> list[Tensor]:
+        with untraced:
+            scores = function(x)
+        return [scores, *(tensor for _, tensor in untraced.seen)]
 
     with torch.no_grad(), full_precision(x.device):
         try:
-            recorded = make_fx(guarded)(x.clone())
-            reader = _Reader(make_fx(torch.func.functionalize(recorded))(x.clone()))
-        except NotCertifiable:
-            raise
+            reader = _Reader(record(torch.func.functionalize(record(watched)(x.clone())))(x.clone()))
         except Exception as error:
-            raise NotCertifiable(
-                f"PyTorch cannot trace it, as when it branches on its input ({summary(error)})"
-            ) from error
+            raise NotCertifiable(f"PyTorch cannot trace it ({summary(error)})") from error
         reader.run(x.clone())
-    return reader.graph_found
+    scores, *others = reader.outputs
+    for name in (name for (name, _), node in zip(untraced.seen, others, strict=True) if node):
+        raise NotCertifiable(f"values that depend on its input go through Python ({name}), where tracing cannot follow")
+    return _graph_of(scores)
 
 
 class _Reader(fx.Interpreter):
     """Runs the traced operations. Those that do not depend on the input leave only their values."""
 
-    graph_found: Graph
+    outputs: list[Node | _Softmax | NotCertifiable | None]
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module, garbage_collect_values=False)
@@ -81,12 +88,17 @@ class _Reader(fx.Interpreter):
 
     def run_node(self, step: fx.Node) -> Any:
         result = super().run_node(step)
-        if torch.Tag.nondeterministic_seeded in getattr(step.target, "tags", ()) and "attention" not in _name(step):
+        tags, deciding = set(getattr(step.target, "tags", ())), step.args[_name(step) == "index" :]
+        if tags & _DATA_DEPENDENT and any(
+            one in self.nodes for one in tree_leaves(deciding) if isinstance(one, fx.Node)
+        ):
+            raise NotCertifiable(f"it branches on its input, or takes a shape from it (aten.{_name(step)})")
+        if torch.Tag.nondeterministic_seeded in tags and "attention" not in _name(step):
             raise NotCertifiable(f"it is random ({_name(step)})")
         if step.op == "placeholder":
             self.nodes[step] = Node(result.shape)
         elif step.op == "output":
-            self.graph_found = _graph_of(self.nodes.get(step.all_input_nodes[0]))
+            self.outputs = [self.nodes.get(one) for one in tree_leaves(step.args)]
         elif _name(step) not in _OF_THE_SHAPE and self.nodes.keys() & step.all_input_nodes:
             self.nodes[step] = self._read(step, result)
         return result

@@ -18,5 +18,5 @@ def _tensor_digest(tensor: object) -> list[str]:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"Cannot hash a {type(tensor).__name__}")
     tensor = tensor.dequantize() if tensor.is_quantized else tensor
-    raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    raw = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
     return [str(tensor.dtype), str(list(tensor.shape)), hashlib.sha256(raw.data).hexdigest()]

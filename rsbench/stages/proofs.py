@@ -26,7 +26,9 @@ Work = Callable[[Shard, int, Tensor, Tensor], Sequence[float]]
 """Is given a shard, a row of it, that row's input [1, ...] and its label [1]."""
 
 
-def _of_each_sample(runner: AttackRunner, kind: str, key: str, names: Sequence[str], work: Work) -> np.ndarray:
+def _of_each_sample(
+    runner: AttackRunner, kind: str, key: str, names: Sequence[str], work: Work, **card: str
+) -> np.ndarray:
     """[len(names), n]. A sample that is still to do is stored as NaN."""
     tables = []
     with progress_bar(f"Certifying {runner.model.name}", len(runner.test)) as bar:
@@ -43,7 +45,7 @@ def _of_each_sample(runner: AttackRunner, kind: str, key: str, names: Sequence[s
                 table[:, row] = table.new_tensor(work(shard, row, *runner.pixels(shard.split[row : row + 1])))
                 bar.update(1)
                 if row == todo[-1] or time.monotonic() - saved > _SAVE_EVERY_SECONDS:
-                    runner.store.put(namespace, key, {}, dict(zip(names, table, strict=True)))
+                    runner.store.put(namespace, key, card, dict(zip(names, table, strict=True)))
                     saved = time.monotonic()
             tables.append(table)
     return torch.cat(tables, 1).numpy()
@@ -51,8 +53,9 @@ def _of_each_sample(runner: AttackRunner, kind: str, key: str, names: Sequence[s
 
 def prove(runner: AttackRunner, seconds: float) -> None:
     """At every ε that is neither broken nor proved. `AttackRunner.read` gives the outcome."""
-    known, grid, eps = runner.read([]), runner.positive, np.array(runner.positive.eps, float)
     prover = Prover(runner.deployed.model, probe_images(runner.dataset, runner.context.device)[:1])
+    _discard_unless_of(runner, prover.graph.key)
+    known, grid, eps = runner.read([]), runner.positive, np.array(runner.positive.eps, float)
 
     def work(shard: Shard, row: int, x: Tensor, label: Tensor) -> tuple[float, float]:
         place = shard.rows.start + row
@@ -66,7 +69,17 @@ def prove(runner: AttackRunner, seconds: float) -> None:
             runner.file(shard, about, {}, torch.tensor([row]), broken, judge.witnesses[:, 0], keeps_all=True)
         return (eps[proof.level], METHODS.index(proof.method)) if proof.method else (0, 0)
 
-    _of_each_sample(runner, runner.settings.norm, keys.proofs(grid, seconds), ("proved", "method"), work)
+    _of_each_sample(
+        runner, runner.settings.norm, keys.proofs(grid, seconds), ("proved", "method"), work, graph=prover.graph.key
+    )
+
+
+def _discard_unless_of(runner: AttackRunner, graph: str) -> None:
+    """A model that is edited in memory keeps its key if its outputs on the test samples stay the same."""
+    for shard in (*runner.shards, *runner.overlapping):
+        namespace = keys.of_proofs(runner.subject(shard), runner.settings.norm)
+        if any(entry.card["graph"] != graph for entry in runner.store.entries(namespace)):
+            runner.store.discard_namespace(namespace)
 
 
 def _submit(judge: Judge, point: Tensor, level: int) -> bool:

@@ -71,6 +71,14 @@ LAYERS = {
     "normalised": lambda: Apply(lambda x: (1 - x) / torch.tensor([0.5, -2.0]).view(2, 1, 1) - 0.3),
     "padded": lambda: nn.ConstantPad2d((1, 0, 0, 1), 0.5),
     "in place": lambda: Apply(in_place),
+    "einsum": lambda: Apply(lambda x, a: torch.einsum("bchw,oc->bohw", x, a.weight), nn.Linear(2, 2)),
+    "mixed rows": lambda: Apply(lambda x: torch.ones(3, x.shape[2]).tril() / 2 @ x),
+    "vector": lambda: Apply(lambda x: x + (x @ torch.linspace(-1, 1, x.shape[3]))[..., None]),
+    "greatest": lambda: Apply(lambda x: x - x.amax((2, 3), keepdim=True) + x.max(1, keepdim=True)[0]),
+    "extremes": lambda: Apply(lambda x: torch.max(x, x.flip(2)).minimum(torch.tensor(0.2)).minimum(2 * x)),
+    "pooled channels last": lambda: Apply(
+        lambda x: x + F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 1)
+    ),
     "dropout": nn.Dropout,
     "relu": lambda: nn.Sequential(conv(), nn.ReLU(inplace=True)),
     "leaky": lambda: nn.LeakyReLU(0.2),

@@ -10,6 +10,7 @@ from graphs import Apply, ball, mlp
 from pretend import pretend
 from scipy import stats
 from torch import nn
+from torchvision.transforms.functional import normalize
 from toys import Around
 
 import rsbench
@@ -113,13 +114,42 @@ def test_a_last_softmax_or_an_unused_output_changes_nothing(after, net, digits):
         (lambda x: x + 0.1 * torch.randn_like(x), "random"),
         (lambda x: x + 0 * torch.rand(1), "random"),
         (lambda x: x if x.max() < 2 else -x, "branches on its input"),
-        (lambda x: x if x.detach().numpy().max() < 2 else -x, "calls numpy"),
+        (lambda x: x if x.detach().numpy().max() < 2 else -x, r"Python \(numpy"),
+        (lambda x: x + torch.tensor([row.mean() - 2 for row in x]).relu().view(-1, 1, 1, 1), r"Python \(tensor"),
+        (lambda x: x + torch.Tensor([row.mean() - 2 for row in x]).relu().view(-1, 1, 1, 1), "Python|branches"),
+        (lambda x: -x if len(torch.where(x > 2)[0]) else x, "takes a shape from it"),
+        (lambda x: -x if len(x[x > 2]) else x, "takes a shape from it"),
     ],
 )
 def test_any_other_operation_is_refused_by_name_before_any_attack(before, named, net, digits):
     with pytest.raises(rsbench.InputError, match=f"cannot be certified.*{named}"):
         rsbench.certify(Around(net, before), *digits, 0.05, out="out")
     assert not Path("out/store/attacks").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda net, x: Around(net, lambda x: normalize(x.expand(-1, 3, -1, -1), [0.0] * 3, [1.0] * 3)[:, :1]),
+        lambda net, x: Around(net, lambda x: x * torch.ones(1).tolist()[0]),
+        torch.jit.trace,
+        lambda net, x: torch.jit.freeze(torch.jit.script(net)),
+    ],
+)
+def test_constants_in_python_and_torchscript_are_certified(saved, net, digits):
+    found = rsbench.certify(saved(net, digits[0][:2]), *digits, 0.01, limit=3, **FAST)
+    assert counts(found) == [3, 3]
+
+
+def test_proofs_do_not_outlive_an_edit_that_the_test_samples_do_not_show():
+    net, x, y = (
+        Apply(lambda x: torch.cat([x[:, :1], 99 * (net.floor - x.mean(1, True)).relu()], 1)),
+        torch.full((2, 64), 0.3),
+        [0, 0],
+    )
+    for net.floor, expected in ((0.05, 2), (0.22, 0)):
+        assert counts(rsbench.certify(net, x, y, 0.1, out="out", **FAST)) == [2, expected]
 
 
 def test_a_graph_that_differs_from_the_model_is_refused(net, digits):

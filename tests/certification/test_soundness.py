@@ -127,6 +127,19 @@ def test_both_solvers_are_exact_beside_brute_force(seed):
     assert float(net(region.point(refuted[1]).float())) == pytest.approx(least, abs=1e-3)
 
 
+@pytest.mark.parametrize("scale", [1e-9, 1e10])
+def test_milp_is_exact_in_any_units(scale):
+    net, x = mlp(0, widths=(4, 3, 3, 1)), torch.rand(1, 4)
+    region = ball(x, "linf", "0.4")[1]
+    scaled = Region(scale * region.centre, scale * region.low, scale * region.high, scale * region.radius, True)
+    reduced = reduce(Crown(trace(lambda x: net(x / scale), scale * x), scaled, NEVER), ONE)
+    limits = by_brute_force(net, region) + np.array([-0.01, 0.01])
+    assert [milp.solve(replace(reduced, constants=reduced.constants - one), 0, 20)[0] for one in limits] == [
+        True,
+        False,
+    ]
+
+
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 @pytest.mark.parametrize(("activation", "width"), [(nn.ReLU, 8), (nn.Sigmoid, 8), (nn.Tanh, 3)])
 def test_branching_closes_in_on_the_least_value_of_a_dense_grid(activation, width, norm):

@@ -8,17 +8,21 @@ import torch
 from torch import Tensor, nn
 
 
+def _is_training(part: nn.Module) -> bool:
+    return getattr(part, "training", False)  # frozen TorchScript has no mode
+
+
 def to_eval(module: nn.Module) -> list[str]:
     """Gives the names of the parts that were in training mode below one in eval mode.
 
     Someone has switched those on, as for MC dropout, so they stay on, unless they keep running statistics.
     """
     parts = dict(module.named_modules())
-    off = [name for name, part in parts.items() if not part.training]
+    off = [name for name, part in parts.items() if not _is_training(part)]
     chosen = [
         name
         for name, part in parts.items()
-        if part.training and any(f".{name}".startswith(f".{up}.") or not up for up in off)
+        if _is_training(part) and any(f".{name}".startswith(f".{up}.") or not up for up in off)
     ]
     try:  # a train() of another signature is a training loop, and that of an exported program raises
         is_usual = all("mode" in inspect.signature(part.train).parameters for part in parts.values())
@@ -59,7 +63,7 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 @contextlib.contextmanager
 def borrowed(module: nn.Module) -> Iterator[None]:
     """Afterwards every submodule's mode and buffers are as before, also after an exception."""
-    modes, restore = [(part, part.training) for part in module.modules()], buffer_restorer(module)
+    modes, restore = [(part, _is_training(part)) for part in module.modules()], buffer_restorer(module)
     try:
         yield
     finally:
