@@ -88,6 +88,8 @@ class _Reader(fx.Interpreter):
 
     def run_node(self, step: fx.Node) -> Any:
         result = super().run_node(step)
+        if "empty" in _name(step):  # circular padding fills one by parts, and a NaN left in it would spread
+            result = torch.zeros_like(result)
         tags, deciding = set(getattr(step.target, "tags", ())), step.args[_name(step) == "index" :]
         if tags & _DATA_DEPENDENT and any(
             one in self.nodes for one in tree_leaves(deciding) if isinstance(one, fx.Node)

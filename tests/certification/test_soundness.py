@@ -72,6 +72,17 @@ def test_nor_at_other_seeds_and_radii(name):
         check_bounds(name, seed, norm, eps)
 
 
+def test_uninitialised_memory_stays_out_of_the_graph():
+    net, x = LAYERS["circular"](), torch.rand(1, *SHAPE)
+    torch.use_deterministic_algorithms(True)  # which fills it with NaN
+    try:
+        graph = trace(net, x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(value.isfinite().all() for value in graph.values(x.double()).values())
+    assert torch.allclose(graph(x.double()).float(), net(x).flatten(), atol=1e-6)
+
+
 @pytest.mark.parametrize("activation", [RELU, SIGMOID])
 def test_every_allowed_line_bounds_its_activation(activation):
     ends = (torch.randn(2, 3000) * 10 ** torch.empty(3000).uniform_(-3, 2.5)).double()
