@@ -1,5 +1,6 @@
 """Proving one model's samples through the store, so that the work resumes sample by sample."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,6 +20,7 @@ from rsbench.stages.handles import probe_images
 from rsbench.stages.runner import AttackRunner, Shard
 from rsbench.storage import keys
 
+log = logging.getLogger(__name__)
 BY_SOLVER = "certify"
 """Is credited with the counterexamples of branch and bound and of MILP."""
 _SAVE_EVERY_SECONDS = 10
@@ -56,11 +58,12 @@ def prove(runner: AttackRunner, seconds: float) -> None:
     prover = Prover(runner.deployed.model, probe_images(runner.dataset, runner.context.device)[:1])
     _discard_unless_of(runner, prover.graph.key)
     known, grid, eps = runner.read([]), runner.positive, np.array(runner.positive.eps, float)
+    starts, stops = (eps <= known.proved[:, None]).sum(1), (eps < known.ledger.eps[:, None]).sum(1)
+    if left := int((starts < stops).sum()):
+        log.info("%d samples are open. Each may take %g s; --timeout and --limit shorten that.", left, seconds)
 
     def work(shard: Shard, row: int, x: Tensor, label: Tensor) -> tuple[float, float]:
-        place = shard.rows.start + row
-        levels = range(int((eps <= known.proved[place]).sum()), int((eps < known.ledger.eps[place]).sum()))
-        if not levels:
+        if not (levels := range(starts[shard.rows][row], stops[shard.rows][row])):
             return 0, 0
         judge = Judge(runner.deployed, MISCLASSIFICATION, x, label, grid, QueryCounter(1, x.device))
         proof = prover.prove(x, int(label), grid, levels, seconds, partial(_submit, judge))
