@@ -71,7 +71,7 @@ def brackets(certified: pd.DataFrame) -> tuple[str, pd.DataFrame]:
 
 
 def tabulate_certified(
-    norm: str, grid: Sequence[Fraction], found: Sequence[Bracket], attacks: Results | None, notes: Sequence[str]
+    norm: str, grid: Sequence[Fraction], found: Sequence[Bracket], attacks: Results | None
 ) -> Certification:
     parts = []
     for one in sorted(found, key=lambda one: (one.model, one.seed)):
@@ -87,7 +87,7 @@ def tabulate_certified(
     samples = pd.concat(parts, ignore_index=True)
     counted = samples.assign(n=1, **{status: samples["status"] == status for status in STATUSES})
     certified = counted.groupby(["model", "seed", "norm", "eps"], as_index=False)[["n", *STATUSES]].sum()
-    return Certification(certified, samples, attacks, tuple(notes))
+    return Certification(certified, samples, attacks)
 
 
 def bracket_figure(certified: pd.DataFrame) -> dict[str, bytes]:

@@ -122,7 +122,7 @@ class CertifyStage(EvaluationStage):
     def tabulate(self, values: Sequence[tuple[Bracket, Record | None]]) -> Certification:
         settings, records = self.settings, [record for _, record in values if record]
         attacks = tabulate(self.dataset.name, settings.norm, self.grid.eps, records, ()) if records else None
-        found = tabulate_certified(settings.norm, self.grid.eps, [one for one, _ in values], attacks, ())
+        found = tabulate_certified(settings.norm, self.grid.eps, [one for one, _ in values], attacks)
         notes = [] if self.context.command == REFRESH else warning_notes(self.context)
         if self.sigma:
             draws = settings.smoothing_draws

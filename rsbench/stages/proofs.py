@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rsbench.attacks.attack import Attack, result_of
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.judge import Judge
@@ -21,8 +22,8 @@ from rsbench.stages.runner import AttackRunner, Shard
 from rsbench.storage import keys
 
 log = logging.getLogger(__name__)
-BY_SOLVER = "certify"
-"""Is credited with the counterexamples of branch and bound and of MILP."""
+BY_SOLVER = Attack("certify", print)
+"""Is credited with the counterexamples of branch and bound and of MILP. It is never run."""
 _SAVE_EVERY_SECONDS = 10
 Work = Callable[[Shard, int, Tensor, Tensor], Sequence[float]]
 """Is given a shard, a row of it, that row's input [1, ...] and its label [1]."""
@@ -67,8 +68,8 @@ def prove(runner: AttackRunner, seconds: float) -> None:
             return 0, 0
         judge = Judge(runner.deployed, MISCLASSIFICATION, x, label, grid, QueryCounter(1, x.device))
         proof = prover.prove(x, int(label), grid, levels, seconds, partial(_submit, judge))
-        if (broken := (judge.values[..., 0] > -torch.inf).cumsum(1) > 0).any():
-            about = {"attack": BY_SOLVER, "eps": [*map(str, grid.eps)], "row": row, "timeout": seconds}
+        if (broken := result_of(BY_SOLVER, judge, 0).broken).any():
+            about = {"attack": BY_SOLVER.name, "eps": [*map(str, grid.eps)], "row": row, "timeout": seconds}
             runner.file(shard, about, {}, torch.tensor([row]), broken, judge.witnesses[:, 0], keeps_all=True)
         return (eps[proof.level], METHODS.index(proof.method)) if proof.method else (0, 0)
 
