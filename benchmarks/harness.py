@@ -42,6 +42,7 @@ def parser(description):
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--mnist", default="mnist", help="MNIST, in any form that rsbench's --data takes")
     flags.add_argument("--cifar10", default="cifar10", help="CIFAR-10, likewise")
+    flags.add_argument("--cifar100", default="cifar100", help="CIFAR-100, likewise")
     flags.add_argument("--data-root", type=Path, default=Path("data"))
     flags.add_argument("--reference", help="a .py file with a factory for each published network")
     flags.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="for the networks trained here")

@@ -46,6 +46,12 @@ def cifar10_residual():
     return nn.Sequential(*blocks, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(256, 10))
 
 
+def cifar100_plain():
+    """An undefended ResNet-8. To be accurate after a minute, it is trained on test images, the attacked ones too."""
+    blocks = Residual(16, 16, 1), Residual(16, 32, 2), Residual(32, 64, 2)
+    return nn.Sequential(*_block(3, 16), *blocks, nn.AvgPool2d(4), nn.Flatten(), nn.Linear(256, 100))
+
+
 class HalfMasked(nn.Sequential):
     """The same answers, with no gradient wherever the answer is an odd class."""
 
@@ -59,6 +65,7 @@ RECIPES = {
     "cifar10_plain": (cifar10_plain, 50_000, 3, 0, 0),
     "cifar10_adversarial": (cifar10_adversarial, 50_000, 4, 8 / 255, 2),
     "cifar10_residual": (cifar10_residual, 50_000, 2, 2 / 255, 2),
+    "cifar100_plain": (cifar100_plain, 2_500, 25, 0, 0),
     "mnist_adversarial": (mnist_adversarial, 30_000, 5, 0.3, 7),
 }
 
@@ -73,7 +80,7 @@ def _adversarial(net, x, y, eps, steps):
 
 
 def _train(dataset, factory, count, epochs, eps, steps):
-    split = dataset.train[:count]
+    split = dataset.test[:count] if dataset.n_classes == 100 else dataset.train[:count]
     images = split.images()
     torch.manual_seed(0)
     net = factory().to(memory_format=torch.channels_last)

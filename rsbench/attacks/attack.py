@@ -94,4 +94,4 @@ def run_attack(
 
 def result_of(attack: Attack, judge: Judge, seconds: float) -> AttackResult:
     values = judge.values if attack.stands_alone else judge.values.cummax(1).values
-    return AttackResult(values, judge, seconds)
+    return AttackResult(values.cpu(), judge, seconds)

@@ -1,18 +1,21 @@
 """All that an attack is given: the samples, the ε grid, the model to query, and the judge."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rsbench.attacks.ascent import Observer, Steps, projected_ascent
+from rsbench.attacks.best import Best
 from rsbench.attacks.judge import Judge
 from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.square import WHOLE, square_search
 from rsbench.attacks.threats import Threat
 from rsbench.core.choices import Effort
+from rsbench.core.compute import places_of
 
 CLEARANCE = 1e-3  # in log-probability: far more than two machines' rounding differs by
 _ABOVE_NOISE = 0.3
@@ -36,12 +39,16 @@ class AttackContext:
     config: AttackConfig
     holds_back: bool = False
     """Whether points that succeed only within a random model's noise wait for a final `flush`."""
-    _waiting: dict[int, tuple[float, int, Tensor]] = field(default_factory=dict)
+    spare: float = 1 / 32
+    """The share of a batch that may have succeeded already, before the judge is asked and the batch shrinks."""
+    _waiting: Any = None
+    """A `Best` of (point, level, whether it succeeds clearly), shared by all copies of the context."""
 
     def __post_init__(self) -> None:
         self.x, self.labels, self.grid, self.goal = self.judge.x, self.judge.labels, self.judge.grid, self.judge.goal
         self.counter, self.generator = self.oracle.counter, self.oracle.generator
         self.rows = torch.arange(len(self.x), device=self.x.device)
+        self._waiting = self._waiting or Best(self.x, torch.zeros_like(self.rows), self.rows < 0)
 
     def threat(self, rows: Tensor, levels: Tensor | int) -> Threat:
         return self.grid.around(self.x[rows], levels)
@@ -52,10 +59,22 @@ class AttackContext:
             if len(rows := (self.judge.level > level).nonzero()[:, 0]):
                 yield rows, torch.full_like(rows, level)
 
-    def ascend(self, rows: Tensor, levels: Tensor, start: Tensor, steps: Steps, see: Callback | None = None) -> None:
-        """Projected gradient ascent that offers every iterate."""
-        threat, observe = self.threat(rows, levels), self._observer(rows, levels, see)
-        projected_ascent(self.oracle, threat, rows, threat.project(start), [*steps, (None, 0.0)], observe)
+    def ascend(
+        self,
+        rows: Tensor,
+        levels: Tensor,
+        start: Tensor,
+        steps: Steps,
+        see: Callback | None = None,
+        side_by_side: bool = False,
+    ) -> None:
+        """Projected gradient ascent that offers every iterate.
+
+        With ``side_by_side``, a row may come several times, and the losses number the runs instead of the samples.
+        """
+        threat, observe = self.threat(rows, levels), self._observer(rows, levels, see, side_by_side)
+        oracle, runs = (self.oracle.of(rows), _numbers(rows)) if side_by_side else (self.oracle, rows)
+        projected_ascent(oracle, threat, runs, threat.project(start), [*steps, (None, 0.0)], observe)
         self.flush()
 
     def search(
@@ -69,56 +88,69 @@ class AttackContext:
         **variant: Any,
     ) -> None:
         """Square Attack that offers every improvement."""
-        observe = self._observer(rows, levels, see)
+        observe = self._observer(rows, levels, see, False)
         square_search(self.oracle, self.threat(rows, levels), rows, start, queries, span, observe, **variant)
         self.flush()
 
-    def _observer(self, rows: Tensor, levels: Tensor, see: Callback | None) -> Observer:
-        level_of = torch.zeros_like(self.rows).index_put_((rows,), levels)
+    def _observer(self, rows: Tensor, levels: Tensor, see: Callback | None, side_by_side: bool) -> Observer:
+        if not side_by_side:
+            rows, levels = self.rows, torch.zeros_like(self.rows).index_put_((rows,), levels)
 
-        def observe(these: Tensor, points: Tensor, response: Response) -> Tensor | None:
+        def observe(runs: Tensor, points: Tensor, response: Response) -> Tensor | None:
             if see:
-                see(these, points, response)
-            return self.offer(these, points, level_of[these], response.margin)
+                see(rows[runs], points, response)
+            return self.offer(rows[runs], points, levels[runs], response.margin)
 
         return observe
 
     def offer(self, rows: Tensor, points: Tensor, levels: Tensor, margin: Tensor) -> Tensor | None:
-        """Submit the points whose ``margin`` says that they succeed. Gives the places of the rows that are still
-        unbroken, or None if that is all of them.
+        """Collect the points whose ``margin`` says that they succeed, and submit them in bulk. Gives the places of
+        the rows that go on, or None if that is all of them. It waits for the device once, or twice if it submits.
 
         A point that barely succeeds might not hold on another machine, and a random model has few chances. Such
         points wait for `flush`, while the attack looks for better ones.
         """
-        wrong = (margin >= 0).nonzero()[:, 0]  # the one host synchronisation of a step
-        if not len(wrong):
-            return None
-        margin = margin[wrong]
-        if self.oracle.model.random:  # a trial with as many draws as the judge makes, but other ones
+        succeeds, is_random = margin >= 0, self.oracle.model.random
+        if not is_random:
+            self.hold(rows, points, levels, margin.where(succeeds, -torch.inf))
+        is_ready = self._is_waiting() & self._waiting.tables[2]
+        is_done = (self.judge.level[rows] <= levels) | is_ready[rows]
+        ready, done, untried = places_of(is_ready, is_done, succeeds & ~is_done & is_random)
+        if len(untried):  # a trial with as many draws as the judge makes, but other ones
             draws = self.oracle.fresh_draws(self.judge.model.draws)
-            margin = self.oracle.query(points[wrong], rows[wrong], draws=draws).margin
-        clear = (margin > (_ABOVE_NOISE if self.holds_back else CLEARANCE)) & (
-            self.judge.chances(rows[wrong], levels[wrong]) > 1 + self.holds_back
-        )
-        waiting = ~clear & (margin >= 0)
-        self.hold(rows[wrong[waiting]], points[wrong[waiting]], levels[wrong[waiting]], margin[waiting])
-        ready = wrong[clear]
-        if not len(ready) or not self.judge.submit(rows[ready], points[ready], levels[ready]).any():
+            margin = self.oracle.query(points[untried], rows[untried], draws=draws).margin
+            self.hold(rows[untried], points[untried], levels[untried], margin.where(margin >= 0, -torch.inf))
+        if len(done) <= self.spare * len(rows):
             return None
-        return (self.judge.level[rows] > levels).nonzero()[:, 0]
+        self._submit(ready)
+        left = (self.judge.level[rows] > levels).nonzero()[:, 0]
+        return left if len(left) < len(rows) else None
 
     def hold(self, rows: Tensor, points: Tensor, levels: Tensor, margin: Tensor) -> None:
-        """Keep for `flush` those that beat their sample's waiting point."""
-        for row, point, level, value in zip(rows.tolist(), points, levels.tolist(), margin.tolist(), strict=True):
-            if row not in self._waiting or value > self._waiting[row][0]:
-                self._waiting[row] = value, level, point.clone()
+        """Keep each sample's best point for the judge: the clear success at the least ε, else the highest margin."""
+        if margin.is_cpu and margin.isneginf().all():  # elsewhere, asking would take longer than the work
+            return
+        clear = margin > (_ABOVE_NOISE if self.holds_back else CLEARANCE)
+        clear &= self.judge.chances(rows, levels) > 1 + self.holds_back
+        is_news = (self.judge.level[rows] > levels) & (margin > -torch.inf)
+        rank = margin.atan() + math.tau * clear * (len(self.grid) - levels)
+        self._waiting.update(rows, rank.where(is_news, -torch.inf), points, levels, clear)
 
     def flush(self, final: bool = False) -> None:
         """Submit each sample's best waiting point. Call this at the end of every run of offers."""
-        if self.holds_back and not final:
-            return
-        held = {row: best for row, best in self._waiting.items() if self.judge.level[row] > best[1]}
-        self._waiting.clear()
-        if held:
-            _, levels, points = zip(*held.values(), strict=True)
-            self.judge.submit(self.labels.new_tensor(list(held)), torch.stack(points), self.labels.new_tensor(levels))
+        is_due = self._waiting.tables[2] | (final or not self.holds_back)
+        has_chance = self.judge.chances(self.rows, self._waiting.tables[1]) > 0
+        self._submit((self._is_waiting() & is_due & has_chance).nonzero()[:, 0])
+        self._waiting.values.masked_fill_(is_due, -torch.inf)
+
+    def _is_waiting(self) -> Tensor:
+        return (self._waiting.values > -torch.inf) & (self.judge.level > self._waiting.tables[1])
+
+    def _submit(self, rows: Tensor) -> None:
+        points, levels, _ = self._waiting.tables
+        self._waiting.values.index_fill_(0, rows, -torch.inf)
+        self.judge.check(rows, points[rows], levels[rows])
+
+
+def _numbers(rows: Tensor) -> Tensor:
+    return torch.arange(len(rows), device=rows.device)

@@ -9,6 +9,8 @@ from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import Goal
 from rsbench.attacks.threats import ThreatGrid
+from rsbench.attacks.threats.base import per_sample
+from rsbench.core.compute import as_float64
 
 CHANCES = 3  # for each sample, ε and column of a random model, so that luck does not add up
 
@@ -24,9 +26,10 @@ class Judge:
         self, model: DeployedModel, goal: Goal, x: Tensor, labels: Tensor, grid: ThreatGrid, counter: QueryCounter
     ) -> None:
         self.model, self.goal, self.x, self.labels, self.grid, self.counter = model, goal, x, labels, grid, counter
-        start = torch.full((len(x), 1), -torch.inf) if goal.start is None else goal.start
-        self.values = start.double()[:, None].repeat(1, len(grid), 1)
-        """[n, E, C] on the CPU: the best value of a point that was submitted at that very level."""
+        nothing = as_float64(x.new_full((len(x), 1), -torch.inf))
+        start = nothing if goal.start is None else goal.start.to(nothing)
+        self.values = start[:, None].repeat(1, len(grid), 1)
+        """[n, E, C] float64: the best value of a point that was submitted at that very level."""
         self.witnesses = x[:, None].repeat_interleave(start.shape[1], 1)
         """[n, C, ...]: the point that was accepted last, or the sample itself."""
         self.levels = labels.new_full(start.shape, len(grid))
@@ -43,28 +46,38 @@ class Judge:
 
     def submit(self, rows: Tensor, points: Tensor, levels: Tensor, columns: Sequence[int] = (0,)) -> Tensor:
         """[B, len(columns)] bool: where a point beats all that was known within its ε."""
-        points, won = points.detach().to(self.x), rows.new_zeros(len(rows), len(columns), dtype=torch.bool)
-        points, inside = self.grid.rounded_inward(points, self.x[rows], levels)
-        self.counter.flag("outside_threat", rows, ~inside & ~points.isnan().flatten(1).any(1))
-        checked = (inside & (self.chances(rows, levels, columns[0]) > 0)).nonzero()[:, 0]
-        if len(checked):
-            won[checked] = self._check(rows[checked], points[checked], levels[checked], rows.new_tensor(columns))
+        if not self.model.model.random:
+            return self.check(rows, points, levels, columns)
+        won, checked = rows.new_zeros(len(rows), len(columns)).bool(), self.chances(rows, levels, columns[0]).nonzero()
+        won[checked[:, 0]] = self.check(*(part[checked[:, 0]] for part in (rows, points.to(self.x), levels)), columns)
         return won
 
-    def _check(self, rows: Tensor, points: Tensor, levels: Tensor, columns: Tensor) -> Tensor:
-        self._submitted[rows[:, None], levels[:, None], columns] += 1
+    def check(self, rows: Tensor, points: Tensor, levels: Tensor, columns: Sequence[int] = (0,)) -> Tensor:
+        """As `submit`, with no wait for the device: a point that cannot count costs its passes all the same."""
+        if not len(rows):
+            return rows.new_zeros(0, len(columns), dtype=torch.bool)
+        x = self.x[rows]
+        points, inside = self.grid.rounded_inward(points.detach().to(x), x, levels)
+        self.counter.flag("outside_threat", rows, ~inside & ~points.isnan().flatten(1).any(1))
+        points, counts = points.where(per_sample(inside, x), x), inside & (self.chances(rows, levels, columns[0]) > 0)
         self.model.passes = 0, 0
         classes = self.labels if self.goal.target_classes is None else self.goal.target_classes
-        found = self.goal.evaluate(self.model, points, classes[rows], columns.tolist()).cpu()
+        found = self.goal.evaluate(self.model, points, classes[rows], [*columns]).to(self.values.device)
         self.counter.count(*self.model.passes)
-        self.counter.flag("nan_output", rows, found.isnan().any(1).to(rows.device))
-        found = found.masked_fill(found.isnan(), 0)
-        cells = rows.cpu()[:, None], levels.cpu()[:, None], columns.cpu()
-        known = self.values[rows.cpu()].cummax(1).values[torch.arange(len(rows))[:, None], cells[1], cells[2]]
-        self.values[cells] = self.values[cells].maximum(found)
-        won = (found > known).to(rows.device)
-        places, kinds = won.nonzero().T
-        rows, columns = rows[places], columns[kinds]
-        self.found_at[rows[self.level[rows] == len(self.grid)]] = self.counter.passes
-        self.witnesses[rows, columns], self.levels[rows, columns] = points[places], levels[places]
+        self.counter.flag("nan_output", rows, found.isnan().any(1).to(rows.device) & counts)
+        found = found.masked_fill(found.isnan(), 0).where(counts[:, None].to(found.device), -torch.inf)
+        was_unbroken = self.level[rows] == len(self.grid)
+        won = [self._enter(rows, points, levels, column, found[:, k]) for k, column in enumerate(columns)]
+        for column in columns:
+            self._submitted[rows, levels, column] += counts
+        is_first = was_unbroken & (self.level[rows] < len(self.grid))
+        self.found_at[rows] = self.found_at[rows].masked_fill(is_first, self.counter.passes)
+        return torch.stack(won, dim=1)
+
+    def _enter(self, rows: Tensor, points: Tensor, levels: Tensor, column: int, found: Tensor) -> Tensor:
+        values, cells = self.values[..., column], (rows.to(found.device), levels.to(found.device))
+        won = (found > values[cells[0]].cummax(1).values.gather(1, cells[1][:, None])[:, 0]).to(rows.device)
+        values[cells] = values[cells].maximum(found)
+        self.witnesses[rows, column] = points.where(per_sample(won, points), self.witnesses[rows, column])
+        self.levels[rows, column] = levels.where(won, self.levels[rows, column])
         return won

@@ -1,6 +1,7 @@
 """The model as attacks see it: batched, counted, and averaged over fresh draws if it is random."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,8 @@ from rsbench.attacks.losses import Loss, Outputs, input_gradient
 from rsbench.attacks.repair.calls import with_gradient_of
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.repair.taps import Tap, with_features
+from rsbench.attacks.soft_relu import Softened, SoftReLUs
+from rsbench.core import noise
 from rsbench.core.classifier import Classifier, attack_draws
 from rsbench.core.compute import Batcher
 from rsbench.core.rejection import OUT_OF_REACH, Aimed, RejectRule
@@ -107,14 +110,15 @@ class ModelOracle:
     def _smoothed(self, x: Tensor, rows: Tensor, loss: Loss) -> Tensor:
         plain, total = replace(self, jitter=0.0, eot_draws=1), torch.zeros_like(x)
         for _ in range(self.eot_draws):
-            noise = torch.empty(x.shape).uniform_(-self.jitter, self.jitter, generator=self.generator).to(x)
-            total += plain.query((x + noise).clamp(x.min().clamp_max(0), x.max().clamp_min(1)), rows, loss).gradient
+            nearby = x + self.jitter * (2 * noise.uniform(x.shape, self.generator, x.device) - 1)
+            total += plain.query(nearby.clamp(x.min().clamp_max(0), x.max().clamp_min(1)), rows, loss).gradient
         return total / self.eot_draws
 
     def _query(self, x: Tensor, rows: Tensor, loss: Loss | None, draws: Sequence[int]) -> Response:
         with torch.set_grad_enabled(loss is not None):
             x = x.detach().requires_grad_(loss is not None)
-            raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
+            with SoftReLUs(loss.width) if isinstance(loss, Softened) else nullcontext():
+                raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
             reader: Any = Aimed(self.model, self.rule, self.labels[rows]) if self.rule else self.model
             reader = reader if self.targets is None else _Targeted(reader, self.labels[rows], self.targets[rows])
             outputs = Outputs(reader, raw, self.labels[rows], rows, features)

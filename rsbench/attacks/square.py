@@ -28,10 +28,12 @@ def square_search(
     observe: Observer,
     score: Callable[[Response, Tensor], Tensor] = lambda response, _: response.margin.nan_to_num(-torch.inf, torch.inf),
     step: Callable[[Threat, Tensor, int, torch.Generator], Tensor] | None = None,
+    at_once: int = 1,
 ) -> None:
     """Raise ``score(response, rows)``. The observer sees a margin of −inf for a trial that was no improvement.
 
-    ``step`` takes the place of the threat's `square_step`.
+    ``step`` takes the place of the threat's `square_step`. With several trials ``at_once``, the first is the point that
+    the others vary, and the next such point has all the changes that helped.
     """
     if not len(rows):
         return
@@ -40,16 +42,29 @@ def square_search(
     best = threat.square_start(oracle.generator) if start is None else threat.project(threat.as_images(start))
     best_score = torch.full_like(rows, -torch.inf, dtype=best.dtype)
     draws = oracle.fresh_draws()  # the same throughout, or noise would swamp the comparisons
+    base, vary = best, step or type(threat).square_step
     for query in range(queries):
         side = _side(span[0] + (span[1] - span[0]) * query / queries, *best.shape[2:])
-        trial = (step or type(threat).square_step)(threat, best, side, oracle.generator) if query else best
-        response = oracle.query(points := trial.view(-1, *shape), rows, draws=draws)
-        value, margin = score(response, rows), response.margin
-        better = value >= best_score  # taking equal scores lets it cross a plateau
-        best, best_score = torch.where(per_sample(better, best), trial, best), value.where(better, best_score)
-        left = observe(rows, points, response._replace(margin=margin.where(better | margin.isinf(), -torch.inf)))
+        kept = [base] * (at_once > 1 or not query)
+        trials = torch.stack([*kept, *(vary(threat, base, side, oracle.generator) for _ in range(at_once - len(kept)))])
+        points, these = trials.view(-1, *shape), rows.repeat(at_once)
+        response = oracle.query(points, these, draws=draws)
+        values, margin = score(response, these).view(at_once, -1), response.margin
+        better = values >= best_score  # taking equal scores lets it cross a plateau
+        left = observe(
+            these, points, response._replace(margin=margin.where(better.flatten() | margin.isinf(), -torch.inf))
+        )
+        top, improved = values.max(0), per_sample(better.any(0), best)
+        leader = trials[top.indices, torch.arange(len(rows), device=rows.device)] if at_once > 1 else trials[0]
+        best, best_score = leader.where(improved, best), top.values.fmax(best_score)
+        if at_once > 1:
+            changes = (trials - base) * (values >= values[0])[..., None, None, None]
+            base = threat.project(base + changes.sum(0)).where(improved, best)
+        else:
+            base = best
         if left is not None:
-            rows, threat, best, best_score = rows[left], threat[left], best[left], best_score[left]
+            left = left[: len(left) // at_once]
+            rows, threat, base, best, best_score = rows[left], threat[left], base[left], best[left], best_score[left]
             if not len(rows):
                 return
 

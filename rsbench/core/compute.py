@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -31,7 +32,21 @@ def device_of(module: nn.Module) -> torch.device:
 
 def default_batch_size(device: torch.device) -> int:
     """Larger batches are slower on a CPU, where each pass has to fetch their memory from the system again."""
-    return 128 if device.type == "cpu" else 256
+    return {"cpu": 128, "cuda": 512}.get(device.type, 256)
+
+
+@lru_cache(maxsize=256)
+def constants(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uploaded once. Never write to it."""
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def places_of(*masks: Tensor) -> list[Tensor]:
+    """Where each of the masks [B] is true, after one wait for the device in all."""
+    if masks[0].is_cpu:
+        return [mask.nonzero()[:, 0] for mask in masks]
+    counts = torch.stack([mask.sum() for mask in masks]).tolist()
+    return [(~mask).int().argsort(stable=True)[:count] for mask, count in zip(masks, counts, strict=True)]
 
 
 def as_float64(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -31,13 +32,15 @@ class Domain:
 
     def limits(self, x: Tensor) -> tuple[Any, Any]:
         """(low, high) for the points around the batch ``x``."""
-        low, high = (
-            limit.to(x).view(x.shape[1:]) if isinstance(limit, Tensor) else limit for limit in (self.low, self.high)
-        )
-        if not self.fixed:
-            return low, high
-        is_fixed = self.is_fixed(x)
-        return torch.where(is_fixed, x, low), torch.where(is_fixed, x, high)
+        if (key := (x.device, x.dtype, x.shape[1:])) not in self._uploaded:
+            pair = (one.to(x).view(x.shape[1:]) if isinstance(one, Tensor) else one for one in (self.low, self.high))
+            self._uploaded[key] = *pair, self.is_fixed(x) if self.fixed else None
+        low, high, is_fixed = self._uploaded[key]
+        return (torch.where(is_fixed, x, low), torch.where(is_fixed, x, high)) if self.fixed else (low, high)
+
+    @cached_property
+    def _uploaded(self) -> dict[Any, tuple[Any, ...]]:
+        return {}
 
     def is_fixed(self, x: Tensor) -> Tensor:
         """A mask of the shape of one sample."""

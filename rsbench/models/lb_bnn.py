@@ -65,7 +65,7 @@ class LaplaceBridge(HeadOnBackbone):
         mean, variance = raw.unbind(1)
         n = self.n_classes
         second = mean + (-mean).logsumexp(1, keepdim=True) - 2 * math.log(n)
-        return torch.logaddexp(second.new_tensor(1 - 2 / n).log(), second) - variance.log()
+        return torch.logaddexp(second.new_full((), 1 - 2 / n).log(), second) - variance.log()
 
     def log_probs(self, raw: Tensor) -> Tensor:
         return self.class_scores(raw).log_softmax(1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.ascent import cosine, projected_ascent
+from rsbench.attacks.best import Best
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import Goal
@@ -58,20 +59,18 @@ def _best_points(context: AttackContext, level: int, column: int) -> Tensor:
         context.judge.witnesses[:, column],
         *(ball.random_point(context.generator) for _ in range(_RANDOM_STARTS)),
     ]
-    best, samples = torch.cat(2 * starts), context.rows.repeat(RUNS)
-    signs = best.new_tensor([1, -1]).repeat_interleave(n * len(starts))
-    highest = torch.full_like(signs, -torch.inf)
+    points, samples = torch.cat(2 * starts), context.rows.repeat(RUNS)
+    signs = points.new_tensor([1, -1]).repeat_interleave(n * len(starts))
+    best = Best(points)
 
     def loss(outputs: Outputs) -> Tensor:
         return signs[outputs.rows] * goal.signed(outputs.model, outputs.raw, outputs.labels, column)
 
-    def keep(_: Tensor, points: Tensor, response: Response) -> None:
-        better = response.margin > highest
-        best[better], highest[better] = points[better], response.margin[better]
+    def keep(runs: Tensor, iterates: Tensor, response: Response) -> None:
+        best.update(runs, response.margin, iterates)
 
-    counter = context.counter.branch(len(best))
-    oracle = replace(context.oracle, labels=samples, margin=loss, counter=counter)
+    oracle = replace(context.oracle, labels=samples, margin=loss, counter=context.counter.branch(len(points)))
     steps = [*cosine(loss, context.config.steps), (None, 0.0)]
-    runs = torch.arange(len(best), device=best.device)
-    projected_ascent(oracle, context.threat(samples, level), runs, best.clone(), steps, keep)
-    return best
+    runs = torch.arange(len(points), device=points.device)
+    projected_ascent(oracle, context.threat(samples, level), runs, points, steps, keep)
+    return best.tables[0]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.ascent import cosine, projected_ascent
+from rsbench.attacks.best import Best
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import ModelOracle, Response
@@ -52,7 +53,8 @@ class _Search:
     def __init__(self, oracle: ModelOracle, threat: Threat, enough: Tensor) -> None:
         self.oracle, self.threat, self.enough = oracle, threat, enough.to(threat.origin)
         self.rows = torch.arange(len(enough), device=self.enough.device)
-        self.best, self.points = torch.full_like(self.enough, -torch.inf), threat.origin.clone()
+        self.best = Best(threat.origin)
+        (self.points,) = self.best.tables
 
     def ascend(self, start: Tensor, steps: int, first: float = _FIRST_STEP) -> Tensor:
         plan, start = [*cosine(self.oracle.margin, steps, first), (None, 0.0)], self.threat.project(start)
@@ -64,9 +66,8 @@ class _Search:
         return self.points
 
     def _observe(self, rows: Tensor, points: Tensor, response: Response) -> Tensor | None:
-        better = response.margin > self.best[rows]
-        self.best[rows[better]], self.points[rows[better]] = response.margin[better], points[better]
-        left = (self.best[rows] <= self.enough[rows]).nonzero()[:, 0]
+        self.best.update(rows, response.margin, points)
+        left = (self.best.values[rows] <= self.enough[rows]).nonzero()[:, 0]
         return None if len(left) == len(rows) else left
 
 
@@ -101,7 +102,7 @@ class ScoreAttack:
                 self.found.append((cells.cpu(), self._judge.witnesses[rows, columns].cpu()))
 
     def _best(self) -> Tensor:
-        return self._judge.values[:, : self._level + 1].amax(1)
+        return self._judge.values[:, : self._level + 1].amax(1).cpu()
 
     def _open(self) -> Tensor:
         """[n, S] bool: not yet pushed far enough."""
@@ -121,7 +122,7 @@ class ScoreAttack:
             loss, never = replace(self.goal, choices=classes.flatten()).loss, torch.full((classes.numel(),), torch.inf)
             search = self._search(rows.repeat_interleave(classes.shape[1]), never, margin=loss)
             search.ascend(points[:, :ways].expand(*classes.shape, *points.shape[2:]).flatten(0, 1), steps, first)
-            order = search.best.view_as(classes).argsort(dim=1, descending=True, stable=True)
+            order = search.best.values.view_as(classes).argsort(dim=1, descending=True, stable=True)
             classes, points = classes.gather(1, order), search.points[search.rows.view_as(order).gather(1, order)]
         self._judge.submit(rows, points[:, 0], torch.full_like(rows, self._level), range(len(self.goal.names)))
 

@@ -11,6 +11,7 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import Goal
 from rsbench.attacks.losses import Outputs, log_odds
 from rsbench.attacks.repair.repaired import Repaired
+from rsbench.attacks.threats.base import per_sample
 from rsbench.core.classifier import decide, rival_margin
 from rsbench.core.compute import as_float64
 from rsbench.uq.scores import ScoreFunction, unsaturated
@@ -69,12 +70,12 @@ class ScoreGoal(Goal):
         """The score itself, in its unsaturated form."""
         model, raw, labels, rows, features = outputs = outputs._replace(raw=as_float64(outputs.raw))
         own = model.original_outputs(raw) if isinstance(model, Repaired) else raw
-        values = raw.new_empty(len(raw))
-        for column in self.choices[rows].unique().tolist():
-            at, name = self.choices[rows] == column, self.names[column]
-            these = None if features is None else features[at]
-            score = self.scores.values([name], own[at.to(raw.device)], these, labels[at])
-            values[at.to(raw.device)] = self.aim.sign * unsaturated(name, score[:, 0])
+        values, chosen = raw.new_zeros(len(raw)), self.choices[rows].to(raw.device)
+        for column in chosen.unique().tolist() if chosen.is_cpu else range(len(self.names)):
+            at, name = chosen == column, self.names[column]
+            these = None if features is None else _only_for(at, features)
+            score = self.scores.values([name], _only_for(at, own), these, labels)
+            values = (self.aim.sign * unsaturated(name, score[:, 0])).where(at, values)
         return values if self.aim.answer == "any" else self._constrained(values, outputs)
 
     def loss(self, outputs: Outputs) -> Tensor:
@@ -88,3 +89,8 @@ class ScoreGoal(Goal):
         margin = rival_margin(model.class_scores(raw), labels.to(raw.device)).asinh()
         way_back = _FORBIDDEN + (margin if self.aim.answer == "other" else -margin)
         return values.where(self.aim.allows(model.log_probs(raw.detach()), labels), way_back)
+
+
+def _only_for(rows: Tensor, batch: Tensor) -> Tensor:
+    """No gradient reaches the other rows, where that of a score might be NaN."""
+    return batch.where(per_sample(rows.to(batch.device), batch), batch.detach())

@@ -1,6 +1,7 @@
 """The Mahalanobis score (Lee et al. 2018): how far a sample's features lie from the nearest class."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,9 +19,16 @@ class Gaussians:
     centres: Tensor
     """[classes, D], whitened."""
 
+    @cached_property
+    def _uploaded(self) -> dict[torch.device, tuple[Tensor, Tensor]]:
+        return {}
+
     def distance(self, features: Tensor) -> Tensor:
         """[B]: the smallest squared distance."""
-        whitened, centres = features @ self.whitening.to(features), self.centres.to(features)
+        if features.device not in self._uploaded:
+            self._uploaded[features.device] = self.whitening.to(features), self.centres.to(features)
+        whitening, centres = self._uploaded[features.device]
+        whitened = features @ whitening
         nearest = torch.cdist(whitened.detach(), centres).argmin(1)
         return (whitened - centres[nearest]).square().sum(1)
 

@@ -4,6 +4,7 @@ import multiprocessing
 import random
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -17,7 +18,9 @@ from toys import tables
 import rsbench
 from rsbench.config.settings import checked_settings
 from rsbench.execution.executors import JobResult, Slurm
+from rsbench.stages import checkpoints
 
+SLOW_IMPORTS = ("torch._dynamo", "matplotlib.figure", "sklearn.datasets", "sklearn.covariance", "scipy.stats")
 STUDY = """
 model = ["cnn", "rsnn"]
 backbone = "mlp"
@@ -130,10 +133,16 @@ def test_a_job_that_slurm_warns_of_its_end_requeues_itself_and_finishes():
     assert weights("run") == weights("plain")
 
 
-def forked(out):
-    process = multiprocessing.get_context("fork").Process(
-        target=rsbench.run, kwargs={"config": "study.toml", "out": out}
-    )
+def run_and_save_often(out):
+    checkpoints.SAVE_EVERY_SECONDS = 0
+    rsbench.run(config="study.toml", out=out)
+
+
+def in_a_process(out):
+    """Forked from a server that has only imported, since autograd may refuse a child of the tests' own process."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([name for name in sys.modules if name.startswith(("rsbench.", *SLOW_IMPORTS))])
+    process = context.Process(target=run_and_save_often, args=(out,))
     process.start()
     return process
 
@@ -143,17 +152,17 @@ def weights(out):
 
 
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments_change_no_byte(tmp_path, monkeypatch):
-    monkeypatch.setattr("rsbench.stages.checkpoints.SAVE_EVERY_SECONDS", 0)
+def test_twenty_kills_at_random_moments_change_no_byte(tmp_path):
     rsbench.run(config="study.toml", out="whole")
-    started = time.monotonic()
-    rsbench.run(config="study.toml", out="timed")
+    timed, started = in_a_process("timed"), time.monotonic()
+    timed.join()
     seconds, moments, kills = time.monotonic() - started, random.Random(0), 0
     while kills < 20:
-        process = forked("broken")
+        process = in_a_process("broken")
         process.join(moments.uniform(0, seconds / 3))
         process.kill()
         process.join()
+        assert process.exitcode in (0, -signal.SIGKILL)
         kills += process.exitcode != 0
         if process.exitcode == 0 or kills == 20:
             rsbench.run(config="study.toml", out="broken")
@@ -164,7 +173,7 @@ def test_twenty_kills_at_random_moments_change_no_byte(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_two_processes_on_one_folder_corrupt_nothing(tmp_path):
     rsbench.run(config="study.toml", out="alone")
-    for process in [forked("shared"), forked("shared")]:
+    for process in [in_a_process("shared"), in_a_process("shared")]:
         process.join(300)
         assert process.exitcode == 0
     assert tables(tmp_path / "shared") == tables(tmp_path / "alone") and weights("shared") == weights("alone")

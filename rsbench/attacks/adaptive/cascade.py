@@ -68,7 +68,7 @@ def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
         scheduler.take_turns()
         if context.holds_back:  # the judge's draws are other ones, so a point that fails our own may yet hold
             left = state.unbroken(rows)
-            context.hold(left, state.point[left], state.level[left], torch.full_like(left, -1))
+            context.hold(left, state.point[left], state.level[left], torch.full_like(left, -1.0, dtype=torch.float32))
         context.flush(final=True)
         rows = rows[~state.is_unbroken(rows) & (context.judge.level[rows] > 0)]
         if not len(rows):
@@ -80,8 +80,11 @@ def _survey(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
     """A margin can look safe because it faces the wrong rival, or because the gradients are masked."""
     if schedule.scout and len(rows := state.unbroken(rows)):
         is_few = state.margins.shape[1] <= MAX_RIVALS + 1 or state.context.goal.target_classes is not None
-        for rivals in state.promising_rivals()[1:] if is_few else nearest_rivals(state, rows, schedule.rivals):
-            phases.targeted(state, state.unbroken(rows), schedule.scout, rivals)
+        rivals = (state.promising_rivals()[1:] if is_few else nearest_rivals(state, rows, schedule.rivals))[:, rows]
+        for runs, own in zip(
+            *(part.split(state.most_runs) for part in (rows.repeat(len(rivals)), rivals.flatten())), strict=True
+        ):
+            phases.targeted(state, runs, schedule.scout, own, softer=0)
     if schedule.probe:
         phases.probe(state, state.unbroken(rows), schedule.probe)
 

@@ -6,7 +6,6 @@ One run serves every ε of the grid.
 """
 
 import math
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -15,8 +14,11 @@ from rsbench.attacks import losses
 from rsbench.attacks.adaptive import phases
 from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.ascent import cosine
+from rsbench.attacks.best import Best
 from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.soft_relu import narrowing
 from rsbench.attacks.threats.base import per_sample, unit_peak
+from rsbench.core.compute import constants
 
 _LAST_STEP = 0.01
 _RISE = 45.0  # of log λ in a whole run, if it kept its first rate; that rate falls to a tenth
@@ -24,14 +26,18 @@ _MOMENTUM, _MEMORY, _FLOOR = 0.6, 0.99, 1e-7  # Adam's
 _WAVES = (0.2, 0.2, 0.6)
 _SMALLEST_WAVE = 16
 _POLISH = 0.15  # of a run's length
+_SOFTNESS = 0.3  # of the ReLUs, which narrow throughout a run
+_JUDGED_EVERY = 10  # steps
+_UNTARGETED = 2  # runs
 
 
 class MinimumNorm:
     def __init__(self, state: SearchState, runs: int, steps: int) -> None:
-        self.state, self.context, self.runs, self.steps = state, state.context, runs, steps
-        self.sizes, self.points = self.context.x.new_full((len(state.level),), torch.inf), self.context.x.clone()
+        self.state, self.context, self.runs = state, state.context, runs
+        self.steps = math.ceil(steps * self.context.grid.norm.run_length)
+        self.smallest = Best(self.context.x)
+        """Its values are the sizes, negated."""
         self._done = torch.zeros(runs, len(state.level), dtype=torch.bool, device=state.level.device)
-        self._starts = self.context.grid.norm.starts
         self._rivals = self.context.labels.new_zeros(state.promising_rivals().shape)
 
     def search(self, rows: Tensor) -> None:
@@ -44,57 +50,68 @@ class MinimumNorm:
         self._rivals[:, new], begin = state.promising_rivals()[:, new], 0
         for share in _WAVES:
             wave = new[begin : (begin := begin + max(_SMALLEST_WAVE, math.ceil(share * len(new))))]
-            for number in range(min(2, self.runs)):
-                self._run(number, wave, MISCLASSIFICATION.loss, number)
+            self._run(range(min(_UNTARGETED, self.runs)), wave)
             if not self._is_near(wave).any():
                 break
-        pairs = product(range(len(self._starts)), enumerate(self._rivals, start=2))
-        for number, (lap, (rank, rivals)) in zip(range(2, self.runs), pairs, strict=False):
-            towards = losses.towards(rivals, self.context.labels, state.margins.shape[1])
-            self._run(number, rows[self._is_near(rows)], towards, rank + lap)
+        number, end = _UNTARGETED, min(self.runs, _UNTARGETED + len(self._rivals) * len(self.context.grid.norm.starts))
+        while number < end and len(near := state.unbroken(rows[self._is_near(rows)])):
+            self._run(range(number, number := min(end, number + math.ceil(state.batch / len(near)))), near)
 
     def _is_near(self, rows: Tensor) -> Tensor:
         threat = self.context.threat(rows, self.state.level[rows])
-        return self.sizes[rows] < threat.near * threat.radius.flatten()
+        return -self.smallest.values[rows] < threat.near * threat.radius.flatten()
 
-    def _run(self, number: int, rows: Tensor, loss: losses.Loss, start: int) -> None:
-        state = self.state
-        rows = rows[state.is_unbroken(rows) & ~self._done[number, rows]]
-        self._done[number, rows], before = True, self.sizes[rows]
-        if len(rows):
-            self._descend(rows, loss, *self._starts[start % len(self._starts)])
-            self._refine(rows[self.sizes[rows] < before])
+    def _run(self, numbers: range, rows: Tensor) -> None:
+        """These runs of each row, side by side, unless it has had them."""
+        state, before = self.state, self.smallest.values[rows]
+        runs, places = (~self._done[numbers.start : numbers.stop, rows] & state.is_unbroken(rows)).nonzero().T
+        if not len(runs):
+            return
+        self._done[numbers.start : numbers.stop, rows] = True
+        runs, own, starts = runs + numbers.start, rows[places], self.context.grid.norm.starts
+        loss: losses.Loss = MISCLASSIFICATION.loss
+        if numbers.start:
+            laps, ranks = (runs - _UNTARGETED) // len(self._rivals), (runs - _UNTARGETED) % len(self._rivals)
+            loss = losses.towards(self._rivals[ranks, own], self.context.labels[own], state.margins.shape[1])
+            runs = _UNTARGETED + ranks + laps
+        self._descend(own, loss, constants(starts, self.context.x.dtype, rows.device)[runs % len(starts)])
+        self._refine(rows[self.smallest.values[rows] > before])
 
     def _refine(self, rows: Tensor) -> None:
         """The smallest example so far, cut to the ball, starts a short ascent."""
         rows = rows[self.state.is_unbroken(rows) & self._is_near(rows)]
-        phases.refine(self.state, rows, math.ceil(_POLISH * self.steps), self.points[rows])
+        phases.refine(self.state, rows, math.ceil(_POLISH * self.steps), self.smallest.tables[0][rows])
 
-    def _descend(self, rows: Tensor, loss: losses.Loss, weight: float, first: float, l1_share: float) -> None:
-        context, grid = self.context, self.context.grid
-        threat = context.threat(rows, self.state.level[rows])
+    def _descend(self, rows: Tensor, loss: losses.Loss, starts: Tensor) -> None:
+        """``starts`` [B, 3] are each run's of `Threat.starts`."""
+        context, grid, oracle = self.context, self.context.grid, self.context.oracle.of(rows)
+        threat, runs = context.threat(rows, self.state.level[rows]), torch.arange(len(rows), device=rows.device)
         offsets, mean, square = (torch.zeros_like(threat.origin) for _ in range(3))
-        weights = torch.full_like(threat.radius, weight)
-        for step, (_, size) in enumerate(cosine(loss, self.steps, first - _LAST_STEP)):
-            points = (threat.origin + offsets).clamp(*threat.limits)
-            offsets, response = points - threat.origin, context.oracle.query(points, rows, loss)
+        weights, first, l1_share = (per_sample(part.contiguous(), offsets) for part in starts.T)
+        shares = [start[2] for start in threat.starts]
+        for step, (own, size) in enumerate(narrowing(cosine(loss, self.steps), _SOFTNESS, 1.0)):
+            points = (threat.origin + offsets).clamp_(*threat.limits)
+            offsets, response = points - threat.origin, oracle.query(points, runs, own)
             sizes, wrong, progress = threat.distance(offsets), response.margin >= 0, step / self.steps
-            smaller = wrong & (sizes < self.sizes[rows])
-            self.sizes[rows] = sizes.where(smaller, self.sizes[rows])
-            self.points[rows] = points.where(per_sample(smaller, points), self.points[rows])
-            if not context.oracle.model.random:  # whose few chances would go to points on the boundary
-                is_new = (levels := grid.levels_of(sizes)) < context.judge.level[rows]
-                context.offer(rows, points, levels, response.margin.where(is_new, -torch.inf))
+            self.smallest.update(rows, (-sizes).where(wrong, -torch.inf), points)
+            if not oracle.model.random:  # whose few chances would go to points on the boundary
+                levels = grid.levels_of(sizes)
+                margin = response.margin.where(wrong & (levels < len(grid)), -torch.inf)
+                context.hold(rows, points, levels.clamp_max(len(grid) - 1), margin)
 
             gradient = unit_peak(response.gradient)
-            mean, square = gradient.lerp(mean, _MOMENTUM), gradient.square().lerp(square, _MEMORY)
-            rates = (size + _LAST_STEP) * threat.span / ((square / (1 - _MEMORY ** (step + 1))).sqrt() + _FLOOR)
+            mean, square = mean.lerp_(gradient, 1 - _MOMENTUM), square.lerp_(gradient.square_(), 1 - _MEMORY)
+            rates = (square / (1 - _MEMORY ** (step + 1))).sqrt_().add_(_FLOOR).reciprocal_()
+            rates *= (size * (first - _LAST_STEP) + _LAST_STEP) * threat.span
             weights = weights * (per_sample(wrong * 2.0 - 1, points) * _RISE / self.steps * (1 - 0.9 * progress)).exp()
-            moved = offsets + rates * mean / (1 - _MOMENTUM ** (step + 1))
-            offsets = threat.shrunk(moved, rates * weights, offsets, progress < l1_share)
-            if not (left := context.judge.level[rows] > 0).all():
-                rows, offsets, mean, square, weights = (part[left] for part in (rows, offsets, mean, square, weights))
-                threat = threat[left]
+            moved, pull = offsets.addcmul(rates, mean, value=1 / (1 - _MOMENTUM ** (step + 1))), rates * weights
+            kinds = [threat.shrunk(moved, pull, offsets, is_l1) for is_l1 in sorted({progress < one for one in shares})]
+            offsets = kinds[0] if len(kinds) == 1 else kinds[1].where(progress < l1_share, kinds[0])
+            if step % _JUDGED_EVERY == _JUDGED_EVERY - 1:
+                context.flush()
+                if len(left := (context.judge.level[rows] > 0).nonzero()[:, 0]) < len(rows):
+                    parts = rows, runs, threat, offsets, mean, square, weights, first, l1_share
+                    rows, runs, threat, offsets, mean, square, weights, first, l1_share = (one[left] for one in parts)
                 if not len(rows):
                     break
         context.flush()

@@ -1,5 +1,9 @@
-"""The phases of ``adaptive``. Each attacks the given rows at their current ε, for ``length`` steps or queries."""
+"""The phases of ``adaptive``. Each attacks the given rows at their current ε, for ``length`` steps or queries.
 
+A row may come several times. Its runs then share a batch, and differ in their rival or their start.
+"""
+
+import math
 from dataclasses import replace
 
 import torch
@@ -10,45 +14,71 @@ from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.ascent import Steps, cosine
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import Response
+from rsbench.attacks.soft_relu import narrowing
 from rsbench.attacks.square import FROM_A_START, PROBE
+from rsbench.attacks.threats.base import per_sample
+from rsbench.core import noise
 from rsbench.core.classifier import rival_margin
 
+_SOFTER = (0.7, 2.5)  # the range of the softness of a restart, over the usual one
 _DIVERSIFYING_STEPS = 2
 _FIRST_POLISH = 0.25  # of ε
-_SHRINKING_SHARE = 0.75  # of the steps; the rest are inside the true ball
+_SHRINKING_SHARE = 0.5  # of the steps; the rest are inside the true ball
 _FIRST_SHRINK = (3.0, 10.0)  # the range, in radii, of the first step
+_SPARE = 0.25  # of a batch of runs side by side, which stays full for so long
+AT_ONCE = (4, 8)  # the fewest and the most trials of Square for one sample, if it has several
 _MARGIN = MISCLASSIFICATION.loss
 
 
 def _ascend(state: SearchState, rows: Tensor, start: Tensor, steps: Steps) -> None:
     if len(rows):
-        state.context.ascend(rows, state.level[rows], start, steps, state.record)
+        context = replace(state.context, spare=_SPARE)
+        context.ascend(rows, state.level[rows], start, steps, state.record, side_by_side=True)
 
 
-def _search(state: SearchState, rows: Tensor, queries: int, start: Tensor | None, span: tuple[float, float]) -> None:
+def _search(
+    state: SearchState, rows: Tensor, queries: int, start: Tensor | None, span: tuple[float, float], at_once: int = 1
+) -> None:
     def best_margin(response: Response, these: Tensor) -> Tensor:
         return state.margins_of(response, these).amax(1)
 
-    state.context.search(rows, state.level[rows], queries, start, span, state.record, score=best_margin)
+    context = replace(state.context, spare=_SPARE) if at_once > 1 else state.context
+    context.search(rows, state.level[rows], queries, start, span, state.record, score=best_margin, at_once=at_once)
+
+
+def _random_start(state: SearchState, rows: Tensor) -> Tensor:
+    threat, generator = state.context.threat(rows, state.level[rows]), state.context.generator
+    shares = noise.uniform(threat.origin.shape, generator, rows.device).to(threat.origin)
+    return threat.origin.lerp(threat.random_corner(generator), shares)
+
+
+def _between(state: SearchState, low: float, high: float) -> float:
+    return float(torch.empty(()).uniform_(low, high, generator=state.context.generator))
+
+
+def _soft_steps(state: SearchState, loss: losses.Loss, length: int, softer: float = 1.0) -> Steps:
+    norm = state.context.grid.norm
+    return narrowing(cosine(loss, length, norm.first_step), softer * norm.softness)
 
 
 def untargeted(state: SearchState, rows: Tensor, length: int) -> None:
-    """Up the margin, from the clean image or from the point that broke the sample at a larger ε."""
-    _ascend(state, rows, state.context.judge.witnesses[rows, 0], cosine(_MARGIN, length))
+    """Up the margin, from the clean image or from the point that broke the sample at a larger ε. No row comes twice."""
+    if len(rows):
+        start, steps = state.context.judge.witnesses[rows, 0], _soft_steps(state, _MARGIN, length)
+        state.context.ascend(rows, state.level[rows], start, steps, state.record)
 
 
-def targeted(state: SearchState, rows: Tensor, length: int, rivals: Tensor) -> None:
-    """From the clean image towards one rival, of ``rivals`` [n], for each sample."""
-    towards = losses.towards(rivals, state.context.labels, state.margins.shape[1])
-    _ascend(state, rows, state.context.x[rows], cosine(towards, length))
+def targeted(state: SearchState, rows: Tensor, length: int, rivals: Tensor, softer: float = 1.0) -> None:
+    """From the clean image towards each row's one of ``rivals``."""
+    towards = losses.towards(rivals, state.context.labels[rows], state.margins.shape[1])
+    _ascend(state, rows, state.context.x[rows], _soft_steps(state, towards, length, softer))
 
 
 def restart(state: SearchState, rows: Tensor, length: int) -> None:
     """Up the margin from a start that is diverse in the outputs, not just in the pixels (Tashiro et al. 2020)."""
-    context = state.context
-    mixture = torch.empty(state.margins.shape).uniform_(-1, 1, generator=context.generator).to(context.x)
-    steps = [(losses.weighted(mixture), 1.0)] * _DIVERSIFYING_STEPS + cosine(_MARGIN, length)
-    _ascend(state, rows, context.threat(rows, state.level[rows]).random_point(context.generator), steps)
+    mixture = 2 * noise.uniform((len(rows), state.margins.shape[1]), state.context.generator, rows.device) - 1
+    steps = _soft_steps(state, _MARGIN, length, _between(state, *_SOFTER))
+    _ascend(state, rows, _random_start(state, rows), [*[(losses.weighted(mixture), 1.0)] * _DIVERSIFYING_STEPS, *steps])
 
 
 def shrink(state: SearchState, rows: Tensor, length: int) -> None:
@@ -59,8 +89,8 @@ def shrink(state: SearchState, rows: Tensor, length: int) -> None:
     """
     context = state.context
     threat, widest = context.threat(rows, state.level[rows]), context.grid.widest(context.x.shape[1:])
-    steps = cosine(_MARGIN, length, float(torch.empty(()).uniform_(*_FIRST_SHRINK, generator=context.generator)))
-    x, outside = threat.random_point(context.generator), int(_SHRINKING_SHARE * length)
+    steps = cosine(_MARGIN, length, _between(state, *_FIRST_SHRINK))
+    x, outside = _random_start(state, rows), int(_SHRINKING_SHARE * length)
     for step, (loss, size) in enumerate(steps[:outside]):
         wider = replace(threat, radius=threat.radius * (widest / threat.radius) ** (1 - step / outside))
         x = wider.project(x)
@@ -69,9 +99,14 @@ def shrink(state: SearchState, rows: Tensor, length: int) -> None:
 
 
 def polish(state: SearchState, rows: Tensor, length: int) -> None:
-    """Small steps from the best point, on the probabilities that decide. Class scores may only approximate them."""
+    """Small steps from near the best point, on the probabilities that decide. Class scores may only approximate them.
+
+    A row's first run starts at that point itself.
+    """
     steps = cosine(lambda out: rival_margin(out.model.log_probs(out.raw), out.labels), length, _FIRST_POLISH)
-    _ascend(state, rows, state.point[rows], steps)
+    repeats = (rows[:, None] == rows).tril(-1).sum(1)
+    start = state.point[rows].lerp(_random_start(state, rows), per_sample(0.1 * repeats, state.point).to(state.point))
+    _ascend(state, rows, start, steps)
 
 
 def refine(state: SearchState, rows: Tensor, length: int, start: Tensor) -> None:
@@ -87,5 +122,6 @@ def probe(state: SearchState, rows: Tensor, length: int) -> None:
 
 
 def square(state: SearchState, rows: Tensor, length: int) -> None:
-    """Square from the best point. It crosses flat regions, where gradient steps stop."""
-    _search(state, rows, length, state.point[rows], FROM_A_START)
+    """Square from the best point. It crosses flat regions, where gradient steps stop. No row comes twice."""
+    at_once = 1 if len(rows) >= state.batch else min(max(math.ceil(state.batch / len(rows)), AT_ONCE[0]), AT_ONCE[1])
+    _search(state, rows, math.ceil(length / min(at_once, AT_ONCE[0])), state.point[rows], FROM_A_START, at_once)

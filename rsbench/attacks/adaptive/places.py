@@ -12,6 +12,7 @@ from torch import Tensor
 from rsbench.attacks import losses
 from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.ascent import cosine, projected_ascent
+from rsbench.attacks.best import Best
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import Response
 
@@ -69,12 +70,11 @@ def _ascend(
     oracle, threat = context.oracle.of(samples), context.threat(samples, state.level[samples])
     threat = threat.within(given.places.flatten(0, 1))
     points = threat.random_corner(context.generator) if afresh else threat.project(given.points.flatten(0, 1))
-    best, firsts = points.new_full((n * count,), -torch.inf), torch.arange(n, device=points.device) * count
+    best, firsts = Best(points), torch.arange(n, device=points.device) * count
 
     def observe(these: Tensor, iterates: Tensor, response: Response) -> Tensor | None:
         lead = state.margins_of(response, samples[these]).amax(1)
-        better = lead > best[these]
-        best[these[better]], points[these[better]] = lead[better], iterates[better]
+        best.update(these, lead, iterates)
         top = lead.view(-1, count).argmax(1) + firsts[: len(these) // count]
         rows, seen = samples[these[top]], Response(response.margin[top], response.scores[top], response.gradient[:0])
         state.record(rows, iterates[top], seen)
@@ -85,8 +85,8 @@ def _ascend(
     if rivals is not None:
         loss = losses.towards(rivals.flatten(), oracle.labels, state.margins.shape[1])
     plan = [*cosine(loss, steps, 1.0 if steps < _LAST_STEPS else 0.5), (None, 0.0)]
-    projected_ascent(oracle, threat, torch.arange(n * count, device=points.device), points.clone(), plan, observe)
+    projected_ascent(oracle, threat, torch.arange(n * count, device=points.device), points, plan, observe)
     context.flush()
     left = state.is_unbroken(given.rows)
-    order = (best.view(n, count).argsort(dim=1, descending=True, stable=True) + firsts[:, None])[left]
-    return _Candidates(given.rows[left], given.places.flatten(0, 1)[order], points[order])
+    order = (best.values.view(n, count).argsort(dim=1, descending=True, stable=True) + firsts[:, None])[left]
+    return _Candidates(given.rows[left], given.places.flatten(0, 1)[order], best.tables[0][order])

@@ -29,14 +29,15 @@ def nearest_rivals(state: SearchState, rows: Tensor, most: int) -> Tensor:
     distances, tried, tightest = torch.full_like(gaps, torch.inf), torch.zeros_like(gaps, dtype=torch.bool), 0.0
     for start in range(0, min(most, order.shape[1]), _AT_ONCE):
         reach = _SAMPLING_ERROR if start < most / 10 else min(_SAMPLING_ERROR, _SLACK * tightest)
-        places, ranks = (needed[:, start : start + _AT_ONCE] < reach).nonzero().T
+        nearest = distances.nan_to_num(torch.inf, torch.inf).amin(1, keepdim=True).clamp_max(1)
+        places, ranks = (needed[:, start : start + _AT_ONCE] < reach * nearest).nonzero().T
         if not len(places):
             break
         rivals = order[places, start + ranks]
         gains = _linear_gains(state, rows[places], rivals)
         tried[places, start + ranks], distances[places, rivals] = True, gaps[places, rivals] / gains.clamp_min(1e-30)
         tightest = max(tightest, float((gains / bounds[places, rivals]).nan_to_num(0.0, 0.0).max()))
-    context.counter.flags["untried_rivals"][rows] = (~tried & (needed < min(1, tightest))).any(1)
+    context.counter.flags["untried_rivals"][rows] = (~tried & (needed < min(1, tightest) * nearest)).any(1)
     by_distance = distances.gather(1, order).nan_to_num(torch.inf, torch.inf).argsort(stable=True)
     nearest = context.labels.new_zeros(MAX_RIVALS, len(context.labels))
     nearest[:, rows] = order.gather(1, by_distance[:, :MAX_RIVALS]).T

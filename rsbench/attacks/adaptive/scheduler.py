@@ -2,13 +2,13 @@
 
 A phase first runs on a pilot group of the samples nearest to breaking. The most margin that it gains there
 is its *reach*, and it goes on to every sample within reach. So each model sets its own shares: a smooth one
-pays for little more than the pilots, and on a masked one the effort moves to Square.
+pays for little more than the pilots, and on a masked one the effort moves to Square. A group too small to fill
+a batch gives its nearest samples several runs side by side.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,11 +18,11 @@ from rsbench.attacks.adaptive import phases
 from rsbench.attacks.adaptive.state import SearchState
 from rsbench.core.choices import Effort
 
-_SMALLEST_PILOT = 8
+_COPIES = 4  # the most runs of one sample in a batch
 _SMALLEST_BUDGET = 32  # in samples: a handful of survivors still gets a few whole turns
+_MASKED_SHARES = 3  # more of the budget, for a sample that only Square can move
 _WIDEST = 0.4  # of the survivors, in one turn of a phase that breaks nothing, unless the pilot is wider
 _GROWTH = 1.25  # of a phase's length from turn to turn, as its share of the survivors shrinks
-_MEMORY = 0.5  # of a phase's reach that lasts into its next turn, since a small pilot may be unlucky
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,15 @@ class Schedule:
     """The first eight are the phases' lengths, in steps or queries. A length of 0 leaves a phase out."""
 
     untargeted: int = 10
-    scout: int = 2
-    probe: int = 16
-    targeted: int = 15
-    shrink: int = 30
-    restart: int = 30
+    scout: int = 1
+    probe: int = 8
+    targeted: int = 10
+    shrink: int = 16
+    restart: int = 14
     square: int = 120
-    polish: int = 15
+    polish: int = 8
 
-    budget: int = 200
+    budget: int = 100
     """Passes for the last five phases, for each sample that reaches them."""
     reward: int = 1500
     """Further passes for each sample that they break."""
@@ -46,7 +46,7 @@ class Schedule:
     """The share of the survivors, nearest first, that a phase's first turn tries. Each turn halves it."""
     slack: float = 2.0
     """A phase goes on to the samples whose gap is less than this many times the most that it gained."""
-    patience: int = 2
+    patience: int = 1
     """A phase stops after this many turns in which no unbroken sample was close enough for it to succeed."""
     rivals: int = 1000
     """Among over ten classes, the most rivals of a sample whose distance is measured."""
@@ -61,13 +61,13 @@ class Schedule:
 
     def for_noise(self) -> "Schedule":
         """Against a defence's strong noise, Square only fits the few draws that it sees. Long runs average it out."""
-        longer = replace(self, untargeted=3 * self.untargeted, polish=2 * self.polish)
-        return replace(longer, square=0, shrink=0, budget=self.budget // 2, reward=self.reward // 2)
+        longer = {"untargeted": 3 * self.untargeted, "restart": 2 * self.restart, "polish": 4 * self.polish}
+        return replace(self, **longer, square=0, shrink=0, reward=self.reward // 2)  # type: ignore[arg-type]
 
 
 SCHEDULES: dict[Effort, Schedule] = {
     "quick": Schedule(
-        scout=1, probe=8, targeted=10, shrink=20, restart=20, square=60, budget=30, reward=300, pilot=0.05, rivals=100,
+        targeted=6, shrink=8, restart=8, square=60, polish=5, budget=20, reward=300, pilot=0.05, rivals=100,
         subsets=300, acceptance=(2, 20), minimum_norm=(2, 70), places=64,
     ),
     "standard": Schedule(),
@@ -84,68 +84,82 @@ class _Phase(NamedTuple):
     passes_a_step: int
     gap: Callable[[Tensor], Tensor]
     """Ranks rows for this phase. An infinite gap keeps a row out."""
+    copies: int = _COPIES
+    """The most runs of one row in a batch. With 0, the phase fills its batches itself."""
 
 
 class BudgetScheduler:
     def __init__(self, state: SearchState, schedule: Schedule, rows: Tensor) -> None:
         self.state, self.schedule, self.rows = state, schedule, state.unbroken(rows)
-        self._tally = state.context.counter
+        self._counter = state.context.counter
         self._draws = state.context.oracle.draws_per_query
-        # Half is held back from the targeted runs, or on a small budget no other phase would get its pilot.
-        self._half = self._draws * schedule.budget * max(len(self.rows), _SMALLEST_BUDGET) // 2
-        self._end = self._tally.passes + self._half
+        shares = max(len(self.rows), _SMALLEST_BUDGET) + _MASKED_SHARES * int(state.masked[self.rows].sum())
+        self._half = self._draws * schedule.budget * shares // 2  # the targeted runs get no more
+        self._end = self._counter.passes + self._half
 
     def each_rival(self) -> None:
-        """Targeted runs, from each sample's most promising rival to its least."""
-        state, length, reach = self.state, self.schedule.targeted, 0.0
-        for turn, rivals in enumerate(state.promising_rivals() if length else ()):
-            phase = _Phase(partial(phases.targeted, rivals=rivals), length, 2, partial(state.gap, rivals=rivals))
-            reach = self._spread(phase, reach, turn)
+        """Targeted runs on pairs of a sample and a rival, the nearest pairs first."""
+        state, rivals = self.state, self.state.promising_rivals()[:, self.rows]
+        rows, rivals = self.rows.repeat(len(rivals)), rivals.flatten()
+
+        def run(state: SearchState, pairs: Tensor, length: int) -> None:
+            phases.targeted(state, rows[pairs], length, rivals[pairs])
+
+        phase = _Phase(run, self.schedule.targeted, 2, lambda pairs: -state.margins[rows[pairs], rivals[pairs]], 1)
+        if phase.length:
+            self._spread(phase, torch.arange(len(rows), device=rows.device), rows, 0)
 
     def take_turns(self) -> None:
         """The last four phases in turn, until all have stopped or the passes run out."""
         state, schedule = self.state, self.schedule
         self._end += self._half
         every = (
-            _Phase(phases.shrink, schedule.shrink, 2, state.gap),
             _Phase(phases.restart, schedule.restart, 2, state.gap),
-            _Phase(phases.square, schedule.square, 1, state.gap),
+            _Phase(phases.shrink, schedule.shrink, 2, state.gap),
             # With a pilot of their own: beside honest samples that are nearer, they would never be reached.
-            _Phase(phases.square, schedule.square, 1, state.masked_gap),
+            _Phase(phases.square, 2 * schedule.square, 1, state.masked_gap, 0),
+            _Phase(phases.square, schedule.square, 1, state.gap, 0),
             _Phase(phases.polish, schedule.polish, 2, state.gap),
         )
         idle = {phase: 0 for phase in every if phase.length}
-        reach, turn = dict.fromkeys(idle, 0.0), 0
+        turn = 0
         while idle and len(before := state.unbroken(self.rows)):
             for phase in list(idle):
-                longer = phase._replace(length=round(phase.length * _GROWTH**turn))
-                reach[phase] = self._spread(longer, _MEMORY * reach[phase], turn)
-                hopeful = (phase.gap(state.unbroken(self.rows)) < reach[phase]).any()
+                longer, rows = phase._replace(length=round(phase.length * _GROWTH**turn)), state.unbroken(self.rows)
+                reach = self._spread(longer, rows, rows, turn)
+                hopeful = (phase.gap(state.unbroken(self.rows)) < reach).any()
                 idle[phase] = 0 if hopeful else idle[phase] + 1
                 if idle[phase] == schedule.patience:
                     del idle[phase]
-            if self._tally.passes >= self._end:
-                self._tally.flag("broken_late", before, ~state.is_unbroken(before))
+            if self._counter.passes >= self._end:
+                self._counter.flag("broken_late", before, ~state.is_unbroken(before))
                 return
             turn += 1
 
-    def _spread(self, phase: _Phase, reach: float, turn: int) -> float:
-        """Run a phase on the pilot group, then in waves on the samples within its reach. Gives the reach."""
-        state, schedule, (run, length, passes_a_step, gap) = self.state, self.schedule, phase
-        rows = state.unbroken(self.rows)
-        rows = rows[gap(rows) < torch.inf]
-        gaps, order = gap(rows).sort(stable=True)
-        pilot = max(_SMALLEST_PILOT, math.ceil(schedule.pilot * len(rows) / 2**turn))
-        allowed, done = max(pilot, math.ceil(_WIDEST * len(rows) / _GROWTH**turn)), 0
-        while True:
-            affordable = math.ceil((self._end - self._tally.passes) / (length * passes_a_step * self._draws))
-            end = min(max(pilot, int((gaps < reach).sum())), allowed, done + affordable, len(rows))
-            if end <= done:
-                return reach
-            wave = rows[order[done:end]]
-            run(state, wave, length)
-            broken = int((~state.is_unbroken(wave)).sum())
-            gains = (gaps[done:end] - gap(wave)).nan_to_num(0.0, posinf=0.0)
-            reach, done = max(reach, schedule.slack * float(gains.max())), end
-            allowed += 2 * broken
+    def _spread(self, phase: _Phase, items: Tensor, rows: Tensor, turn: int) -> float:
+        """Run a phase on the pilot group, then in waves on the items within its reach. Gives the reach.
+
+        An item is a row, or a pair of a row and a rival. ``rows`` are theirs.
+        """
+        state, schedule, (run, length, passes_a_step, gap, copies) = self.state, self.schedule, phase
+        gaps, order = gap(items).sort(stable=True)
+        order = order[gaps < torch.inf]
+        items, rows, gaps, n = items[order], rows[order], gaps[: len(order)], int(state.is_unbroken(self.rows).sum())
+        least = math.ceil(state.batch / (copies or phases.AT_ONCE[1]))
+        count = max(least, math.ceil(schedule.pilot * n / 2**turn * bool(copies)))
+        allowed = max(count, math.ceil(_WIDEST * n / _GROWTH**turn))
+        reach, count = 0.0, count * (self._counter.passes < self._end or (turn == 0 and schedule.budget > 0))
+        while count > 0 and len(items):
+            wave, before = items[:count], int(state.is_unbroken(self.rows).sum())
+            run(state, wave.repeat(copies)[: max(len(wave), state.batch)] if copies else wave, length)
+            broken = before - int(state.is_unbroken(self.rows).sum())
+            gains = (gaps[:count] - gap(wave)).nan_to_num(0.0, posinf=0.0)
+            reach = max(reach, schedule.slack * float(gains.max()))
+            allowed += max(2 * broken, least * bool(broken)) - len(wave)
             self._end += self._draws * schedule.reward * broken
+            left = count + state.is_unbroken(rows[count:]).nonzero()[:, 0]
+            items, rows, gaps = items[left], rows[left], gaps[left]
+            affordable = math.ceil((self._end - self._counter.passes) / (length * passes_a_step * self._draws))
+            count = min(int((gaps < reach).sum()), allowed, affordable, state.most_runs)
+            count = max(count, least) * (count > 0 and allowed >= least / 2)
+        return reach

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from rsbench.attacks.best import Best
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.oracle import Response
-from rsbench.attacks.threats.base import per_sample
 
 MAX_RIVALS = 9
+_VALUES_AT_ONCE = 2**21
+_BATCHES, _BATCH_SHARE = (32, 128), 0.6
 
 
 class SearchState:
@@ -15,8 +17,13 @@ class SearchState:
 
     def __init__(self, context: AttackContext) -> None:
         self.context = context
+        self.batch = min(max(round(_BATCH_SHARE * len(context.x)), _BATCHES[0]), _BATCHES[1])
+        """How many runs share a batch, at the least. It follows the shard, so that every device gives one result."""
+        self.most_runs = max(len(context.x), _VALUES_AT_ONCE // context.x[0].numel())
+        """Side by side. So memory stays in proportion to the shard."""
         self.level = torch.full_like(context.labels, len(context.grid) - 1)
-        self.point = context.x.clone()
+        self._best = Best(context.x)
+        (self.point,) = self._best.tables
         """Where the best margin was seen."""
         self.margins = context.x.new_full((len(context.x), context.oracle.model.n_classes), -torch.inf)
         """[n, N]: the best seen for each rival."""
@@ -26,13 +33,13 @@ class SearchState:
     def move(self, rows: Tensor, levels: Tensor) -> None:
         """Go to other levels, at which nothing is known."""
         self.level[rows] = levels
-        self.margins[rows] = -torch.inf
+        self.margins[rows] = self._best.values[rows] = -torch.inf
 
     def record(self, rows: Tensor, points: Tensor, response: Response) -> None:
-        margins, known = self.margins_of(response, rows), self.margins[rows]
-        better = margins.amax(1) > known.amax(1)
-        self.point[rows] = torch.where(per_sample(better, points), points, self.point[rows])
-        self.margins[rows] = torch.maximum(known, margins)
+        """A row may come several times."""
+        margins = self.margins_of(response, rows)
+        self._best.update(rows, margins.amax(1), points)
+        self.margins.scatter_reduce_(0, rows[:, None].expand_as(margins), margins, "amax")
 
     def margins_of(self, response: Response, rows: Tensor) -> Tensor:
         """[B, N], with −inf for the true class and for a NaN."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.threats import Threat
 from rsbench.attacks.threats.base import per_sample
+from rsbench.core import noise
 
 _SHORTEST_SIGNAL = 64  # along the last axis; from there on, neighbouring values also move together
 
@@ -27,9 +28,8 @@ def _step(threat: Threat, points: Tensor, _: int, generator: torch.Generator) ->
     length, kind, part, coarseness = points.shape[-1], *torch.rand(3, generator=generator).tolist()
     block = round((length / 4) ** max(0, 2 * coarseness - 1)) if length >= _SHORTEST_SIGNAL else 1
     shape = *points.shape[:-1], math.ceil(length / block)
-    shares = math.prod(shape[1:]) ** -torch.rand(len(points), generator=generator)  # log-uniform, from one to all
-    moved = torch.rand(shape, generator=generator) < per_sample(shares, points)
-    signs = (torch.randint(2, shape, generator=generator) * 2 - 1) * moved
-    direction = signs.repeat_interleave(block, -1)[..., :length].to(points)
+    shares = math.prod(shape[1:]) ** -noise.uniform(shape[:1], generator, points.device)  # log-uniform: one to all
+    moved = noise.uniform(shape, generator, points.device) < per_sample(shares, points)
+    direction = (noise.signs(shape, generator, points.device) * moved).repeat_interleave(block, -1)[..., :length]
     start, size = (threat.origin, 1.0) if kind < 0.2 else (points, 2.0 if kind < 0.5 else 2 * part)
     return threat.step(start, direction, size)

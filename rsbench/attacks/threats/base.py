@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from rsbench.core import noise
 from rsbench.core.choices import Kind
-from rsbench.core.compute import as_float64
+from rsbench.core.compute import as_float64, constants
 from rsbench.core.domain import TOLERANCE, Domain
 from rsbench.core.errors import InputError
 
@@ -36,8 +37,14 @@ class Threat(ABC):
     """Whether ε is a whole number, in any units of the data."""
     cost: ClassVar[float] = 1.0
     """Roughly, of ``adaptive`` in this norm over that in L∞."""
+    first_step: ClassVar[float] = 1.0
+    """Of the runs of ``adaptive``, in ε."""
+    softness: ClassVar[float] = 0.25
+    """The width of their soft ReLUs. Where a few features can change by much, units far from their kink matter."""
     near: ClassVar[float] = 0.0
     """If above 0, ``adaptive`` seeks each sample's smallest example, and keeps on where that is under so many ε."""
+    run_length: ClassVar[float] = 1.0
+    """Of that search's runs, over the schedule's."""
     starts: ClassVar[tuple[tuple[float, float, float], ...]] = (
         (1e-5, 0.7, 1),
         (0.1, 0.3, 1),
@@ -126,7 +133,7 @@ class Threat(ABC):
     @cached_property
     def span(self) -> Tensor:
         """The width of each feature's range, or that of the ball if it is less. Never 0."""
-        width = torch.as_tensor(self.limits[1] - self.limits[0]).to(self.origin)
+        width = self.origin.new_zeros(()) + (self.limits[1] - self.limits[0])
         width = width.masked_fill(width == 0, 1)
         return width if self.counts_pixels else width.minimum(2 * self.radius)
 
@@ -145,8 +152,7 @@ class Threat(ABC):
 
     def random_corner(self, generator: torch.Generator) -> Tensor:
         """A random extreme point of the ball, moved into the domain."""
-        signs = torch.randint(2, self.origin.shape, generator=generator, dtype=torch.uint8)
-        return self.step(self.origin, signs.to(self.origin) * 2 - 1, 1.0)
+        return self.step(self.origin, noise.signs(self.origin.shape, generator, self.origin.device), 1.0)
 
 
 @dataclass(frozen=True)
@@ -173,14 +179,14 @@ class ThreatGrid:
         return float(self.norm.distance(self.domain.span(shape, unbounded)[None]))
 
     def around(self, x: Tensor, levels: Tensor | int = -1) -> Threat:
-        radii = x.new_tensor([*map(float, self.eps)])[levels].expand(len(x))
+        radii = constants((*map(float, self.eps),), x.dtype, x.device)[levels].expand(len(x))
         return self.norm(x, per_sample(radii, x), self.domain)
 
     def rounded_inward(self, points: Tensor, x: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
         """(the points, which are inside). One that is outside only by the rounding of its type moves towards ``x``."""
         inside, given = self.contains(points, x, levels), points
         for share in (1.0, 1 - _ROUNDING):
-            if inside.all():
+            if inside.is_cpu and inside.all():  # elsewhere, asking would take longer than the work
                 break
             nearer = torch.nextafter(torch.lerp(x, given, share), x)
             mended = ~inside & self.contains(nearer, x, levels)
@@ -190,11 +196,12 @@ class ThreatGrid:
     def contains(self, points: Tensor, x: Tensor, levels: Tensor | int = -1) -> Tensor:
         """[B] bool, measured in float64. A point with a NaN is never inside."""
         sizes = self.norm.size(points, x, self.domain)
-        return (sizes <= sizes.new_tensor(self.reaches)[torch.as_tensor(levels, device=sizes.device)]).to(x.device)
+        levels = levels if isinstance(levels, int) else levels.to(sizes.device)
+        return (sizes <= constants((*self.reaches,), sizes.dtype, sizes.device)[levels]).to(x.device)
 
     def levels_of(self, sizes: Tensor) -> Tensor:
         """[B]: the first level whose ball holds a point of each size, or the number of levels."""
-        return torch.searchsorted(sizes.new_tensor(self.reaches), sizes.contiguous())
+        return torch.searchsorted(constants((*self.reaches,), sizes.dtype, sizes.device), sizes.contiguous())
 
     @property
     def reaches(self) -> list[float]:
@@ -230,7 +237,7 @@ def unit_length(batch: Tensor) -> Tensor:
 
 def random_signs(images: Tensor, width: int, generator: torch.Generator) -> Tensor:
     """[B, C, 1, width] of ±1."""
-    return torch.randint(2, (*images.shape[:2], 1, width), generator=generator).to(images) * 2 - 1
+    return noise.signs((*images.shape[:2], 1, width), generator, images.device)
 
 
 def random_window(images: Tensor, side: int, generator: torch.Generator) -> tuple[slice, ...]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.threats.pixels import PixelThreat, as_planes, changed_pixels
+from rsbench.core import noise
 
 _FIRST_SWAP = 0.5  # of the changed pixels, in one query of the black-box search
 _L1_SHARE = 0.5  # of a search for the smallest example
@@ -14,6 +15,7 @@ _KNEE = 0.1  # of a feature's range: the penalty log(_KNEE + change) is nearly f
 
 class L0(PixelThreat):
     symbol, order, cost, near = "L0", 0, 4.0, 2.1
+    softness = 0.7
     starts = tuple((*start[:2], _L1_SHARE) for start in PixelThreat.starts)
     default_grid, default_eps = "0:10", "10"
     meaning = "In L0, ε is a count of pixels, or of a table's features; usual values are 1 to 50 pixels"
@@ -39,7 +41,7 @@ class L0(PixelThreat):
     def square_step(self, points: Tensor, side: int, generator: torch.Generator) -> Tensor:
         """Sparse-RS (Croce et al. 2022): some changed pixels, at least one, give way to others of extreme colours."""
         content, changed = self._content(generator), changed_pixels(points - self.origin)
-        lots = torch.rand(2, *changed.shape, generator=generator).to(points)
+        lots = noise.uniform((2, *changed.shape), generator, points.device)
         budget = self.radius.flatten(1).ceil()
         swapped = (budget * _FIRST_SWAP * side**2 / math.prod(points.shape[2:])).ceil()
         kept = changed & _first(lots[0] * changed, budget - swapped)

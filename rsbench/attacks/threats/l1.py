@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.threats.base import Threat, per_sample, unit_peak
+from rsbench.core import noise
 from rsbench.core.choices import Kind
 from rsbench.core.domain import TOLERANCE, Domain
 
@@ -19,6 +20,7 @@ _LARGEST_SWAP = 0.5  # of the changed features, in one query of the black-box se
 @dataclass(frozen=True)
 class L1(Threat):
     symbol, order, cost, near = "L1", 1, 4.0, 1.6
+    softness = 0.7
     default_grid, default_eps = "0:10", "10"
 
     direction: Tensor | None = None
@@ -79,16 +81,16 @@ class L1(Threat):
         )
 
     def random_corner(self, generator: torch.Generator) -> Tensor:
-        return self.step(self.origin, torch.randn(self.origin.shape, generator=generator).to(self.origin), 1.0)
+        return self.step(self.origin, noise.normal(self.origin.shape, generator, self.origin.device), 1.0)
 
     def square_step(self, points: Tensor, side: int, generator: torch.Generator) -> Tensor:
         """Takes back some of the changes, at least one, and spends what they took on random features."""
         share, changed = _LARGEST_SWAP * side**2 / math.prod(points.shape[2:]), points != self.origin
-        lots = torch.rand(points.shape, generator=generator).to(points).masked_fill(~changed, 2)
+        lots = noise.uniform(points.shape, generator, points.device).masked_fill(~changed, 2)
         kept = points.where(lots > per_sample(lots.flatten(1).amin(1).clamp_min(share), lots), self.origin)
         left = (self.radius - per_sample(self.distance(kept - self.origin), kept)).clamp_min(TOLERANCE * self.radius)
-        noise = torch.randn(points.shape, generator=generator).to(points)
-        return self.project(kept + left * replace(self, radius=left).steepest(noise, kept))
+        direction = noise.normal(points.shape, generator, points.device)
+        return self.project(kept + left * replace(self, radius=left).steepest(direction, kept))
 
     def _room(self, direction: Tensor, points: Tensor | None = None) -> Tensor:
         """How far each feature can move in that direction."""

@@ -14,6 +14,7 @@ _TILES = 5
 
 class L2(Threat):
     symbol, order, cost, near = "L2", 2, 2.0, 1.2
+    first_step, softness, run_length = 3.0, 0.7, 0.5
     starts = (1e-5, 0.7, 0), (1e-5, 0.7, 0.6), (1e-5, 0.3, 0), (1e-5, 1, 0.3)
     default_grid, default_eps = "0:0.5", "0.5"
     training_eps = {"grey": 1.0, "colour": 0.5, "table": 0.1}  # noqa: RUF012
@@ -83,19 +84,18 @@ def _channel_lengths(part: Tensor) -> Tensor:
 
 
 @cache
-def _dipole(side: int) -> Tensor:
+def _dipole(side: int, device: torch.device) -> Tensor:
     """[side, side] of length 1: two peaked halves of opposite sign, to which convolutions are sensitive."""
+    line = torch.arange(side + 1, device=device)
 
     def peak(height: int) -> Tensor:
-        rings = torch.maximum(
-            (torch.arange(height) - height // 2).abs()[:, None], (torch.arange(side) - side // 2).abs()
-        )
-        return (1 / torch.arange(1, side // 2 + 2) ** 2).flip(0).cumsum(0).flip(0)[rings]
+        rings = torch.maximum((line[:height] - height // 2).abs()[:, None], (line[:side] - side // 2).abs())
+        return (1 / line[1 : side // 2 + 2] ** 2).flip(0).cumsum(0).flip(0)[rings]
 
     pattern = torch.cat([peak(side // 2), -peak(side - side // 2)])
     return pattern / pattern.norm()
 
 
 def _random_dipole(like: Tensor, side: int, generator: torch.Generator) -> Tensor:
-    pattern = _dipole(side).T if torch.rand((), generator=generator) < 0.5 else _dipole(side)
-    return pattern.to(like) * random_signs(like, 1, generator)
+    pattern = _dipole(side, like.device)
+    return (pattern.T if torch.rand((), generator=generator) < 0.5 else pattern) * random_signs(like, 1, generator)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from rsbench.attacks.threats.base import random_signs
 from rsbench.attacks.threats.pixels import PixelThreat, as_planes, changed_pixels
+from rsbench.core import noise
 from rsbench.core.choices import Kind
 from rsbench.core.domain import Domain
 
@@ -83,7 +84,7 @@ class Patch(PixelThreat):
                 points = points.gather(axis, source[:, None].unsqueeze(5 - axis).expand_as(points))
             return self._only(self._covering(place + shift), points.clamp(*self.limits))
         inner = replace(self, radius=self.radius * share * float(torch.rand((), generator=generator).clamp_min(1e-3)))
-        shares = torch.rand(place.shape, generator=generator).to(points)
+        shares = noise.uniform(place.shape, generator, points.device)
         corner = place + (shares * (self._sides - inner._sides + 1)).long()
         painted = self._moved(points, random_signs(points, 1, generator), 1.0)
         return painted.where(inner._covering(corner)[:, None], points)
@@ -106,7 +107,7 @@ class Patch(PixelThreat):
         return torch.stack([length - sides for length, sides in zip(self._shape, self._sides.T, strict=True)], dim=1)
 
     def _random_places(self, generator: torch.Generator) -> Tensor:
-        shares = torch.rand(len(self.origin), 2, generator=generator).to(self.origin)
+        shares = noise.uniform((len(self.origin), 2), generator, self.origin.device)
         return self._inside((shares * (self._last_places + 1)).long())
 
     def _covering(self, places: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.threats.base import Threat, unit_peak
+from rsbench.core import noise
 from rsbench.core.choices import Kind
 from rsbench.core.domain import Domain
 
@@ -93,12 +94,12 @@ class PixelThreat(Threat):
         return self._at_random(self._content(generator), generator)
 
     def _content(self, generator: torch.Generator, at_limits: bool = True) -> Tensor:
-        shares, (low, high) = torch.rand(self.origin.shape, generator=generator).to(self.origin), self.limits
+        shares, (low, high) = noise.uniform(self.origin.shape, generator, self.origin.device), self.limits
         return (low + (high - low) * (shares.round() if at_limits else shares)).clamp(low, high)
 
     def _at_random(self, content: Tensor, generator: torch.Generator) -> Tensor:
         """A pixel that would stay as it is comes last."""
-        lots = torch.rand(as_planes(content)[:, 0].shape, generator=generator).to(content)
+        lots = noise.uniform(as_planes(content)[:, 0].shape, generator, content.device)
         return self._only(self.chosen(lots * changed_pixels(content - self.origin)), content)
 
     def _moved(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:

@@ -1,0 +1,60 @@
+"""Gradients that see round the kinks of ReLUs.
+
+A robust network keeps many units off throughout the ball, or nearly so, and its gradient says nothing of them. In the
+backward pass alone, a ReLU's slope becomes sigmoid(z / (width · mean |z|)), the mean being over the sample's layer.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from rsbench.attacks.losses import Loss, Outputs
+
+_NAMES = ("relu", "relu_", "relu.default", "relu_.default")
+
+
+@dataclass(frozen=True)
+class Softened:
+    """A loss whose gradient the oracle takes through soft ReLUs."""
+
+    loss: Loss
+    width: float
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        return self.loss(outputs)
+
+
+def narrowing(steps: list[tuple[Loss, float]], width: float, share: float = 0.6) -> list[tuple[Loss, float]]:
+    """These steps, through ReLUs whose width falls from ``width`` to 0 in the first ``share`` of them."""
+    widths = (width * (1 - step / (share * len(steps))) for step in range(len(steps)))
+    return [(Softened(loss, own) if own > 0 else loss, size) for (loss, size), own in zip(steps, widths, strict=True)]
+
+
+class SoftReLUs(TorchFunctionMode):
+    """Watches a forward pass, and changes no value. Gradients that the model itself takes meanwhile stay exact."""
+
+    def __init__(self, width: float) -> None:
+        super().__init__()
+        self.width, self._slopes = width, list[tuple[Any, Tensor]]()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") not in _NAMES or not (args and args[0].requires_grad and args[0].ndim > 1):
+            return func(*args, **kwargs or {})
+        z = args[0].detach()
+        slope = z.abs()
+        scale = slope.mean(tuple(range(1, z.ndim)), keepdim=True).mul_(self.width).clamp_min_(torch.finfo(z.dtype).tiny)
+        torch.div(z, scale, out=slope).sigmoid_()
+        result = func(*args, **kwargs or {})
+        if result.grad_fn and result.grad_fn.name() == "ReluBackward0":
+            self._slopes.append((result.grad_fn, slope))
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        for node, slope in self._slopes:
+            node.register_hook(lambda _, upstream, slope=slope: None if upstream[0] is None else (upstream[0] * slope,))
+        self._slopes.clear()
