@@ -24,7 +24,7 @@ def square(context: AttackContext) -> None:
     """Down the grid, on the model's probabilities alone. A sample that survives an ε is not tried at smaller ones."""
     rows = context.rows
     for level in reversed(range(len(context.grid))):
-        context.search(rows, torch.full_like(rows, level), context.config.queries)
+        context.search(rows, torch.full_like(rows, level), context.config.queries, gives_up=True)
         rows = (context.judge.level == level).nonzero()[:, 0]
 
 

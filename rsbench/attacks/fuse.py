@@ -14,13 +14,14 @@ from torch.nn.utils import fuse_conv_bn_weights
 from rsbench.core.classifier import Classifier
 
 log = logging.getLogger(__name__)
+_DRAWS = (1,)
 _AGREEMENT = 1e-3  # relative; rounding stays far below this, and a wrong fold far above
 
 
 def fused(model: Classifier, probe: Tensor) -> Classifier:
     """A frozen copy with batch norm folded and channels-last weights, as far as it agrees on ``probe``."""
     if (
-        model.random
+        (model.random and model.is_external)
         or getattr(model, "reset", None)
         or not any(isinstance(module, nn.Conv2d) for module in model.modules())
     ):
@@ -43,7 +44,7 @@ def fused(model: Classifier, probe: Tensor) -> Classifier:
 def _response(model: Classifier, probe: Tensor) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():
         x = probe.clone().requires_grad_()
-        raw = model(x)
+        raw = model(x, _DRAWS[: model.random])
         value = model.class_scores(raw)[:, 0].sum()
         if not value.requires_grad:
             return raw, torch.zeros_like(x)
@@ -73,7 +74,7 @@ def _fold_batch_norm(model: Classifier, probe: Tensor) -> None:
     kinds = (nn.Conv2d, nn.BatchNorm2d)  # not their subclasses, which may compute something else
     hooks = [module.register_forward_hook(note) for module in model.modules() if type(module) in kinds]
     with torch.no_grad():
-        model(probe[:2])
+        model(probe[:2], _DRAWS[: model.random])
     for hook in hooks:
         hook.remove()
     folded = set()

@@ -16,6 +16,8 @@ FIRST_SHARE = 0.8  # of the image, covered by the first squares
 _HALVINGS = tuple(query / 10_000 for query in (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000))
 # Parts of that schedule. The largest squares would only undo a good start.
 WHOLE, PROBE, FROM_A_START = (0.0, 1.0), (0.0, 0.05), (0.005, 1.0)
+_STRETCHES, _SHORTEST_STRETCH = 8, 50  # of queries, over which a pace is measured
+_FEWEST_COMPARED = 32
 
 
 def square_search(
@@ -29,11 +31,13 @@ def square_search(
     score: Callable[[Response, Tensor], Tensor] = lambda response, _: response.margin.nan_to_num(-torch.inf, torch.inf),
     step: Callable[[Threat, Tensor, int, torch.Generator], Tensor] | None = None,
     at_once: int = 1,
+    gives_up: bool = False,
 ) -> None:
     """Raise ``score(response, rows)``. The observer sees a margin of −inf for a trial that was no improvement.
 
     ``step`` takes the place of the threat's `square_step`. With several trials ``at_once``, the first is the point that
-    the others vary, and the next such point has all the changes that helped.
+    the others vary, and the next such point has all the changes that helped. If it ``gives_up``, a sample leaves once
+    it could not reach a score of 0 even at the pace of the sample that has lately gained most.
     """
     if not len(rows):
         return
@@ -43,6 +47,7 @@ def square_search(
     best_score = torch.full_like(rows, -torch.inf, dtype=best.dtype)
     draws = oracle.fresh_draws()  # the same throughout, or noise would swamp the comparisons
     base, vary = best, step or type(threat).square_step
+    stretch, earlier, fastest = max(_SHORTEST_STRETCH, queries // _STRETCHES), best_score, best.new_zeros(())
     for query in range(queries):
         side = _side(span[0] + (span[1] - span[0]) * query / queries, *best.shape[2:])
         kept = [base] * (at_once > 1 or not query)
@@ -62,9 +67,17 @@ def square_search(
             base = threat.project(base + changes.sum(0)).where(improved, best)
         else:
             base = best
+        left = None if left is None else left[: len(left) // at_once]
+        if gives_up and (left is not None or query % stretch == stretch - 1):
+            fastest = fastest.maximum((best_score - earlier).nan_to_num(torch.inf, torch.inf).amax())
+        if gives_up and query % stretch == stretch - 1:
+            if fastest > 0 and len(rows) >= _FEWEST_COMPARED:
+                hopeful = best_score + fastest * (queries - query) / stretch >= 0
+                left = hopeful.nonzero()[:, 0] if left is None else left[hopeful[left]]
+            earlier, fastest = best_score, best.new_zeros(())
         if left is not None:
-            left = left[: len(left) // at_once]
-            rows, threat, base, best, best_score = rows[left], threat[left], base[left], best[left], best_score[left]
+            parts = rows, threat, base, best, best_score, earlier
+            rows, threat, base, best, best_score, earlier = (part[left] for part in parts)
             if not len(rows):
                 return
 

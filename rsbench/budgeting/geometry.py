@@ -1,8 +1,13 @@
 """Classes as Gaussians in a 3-D embedding of their features, and how much sets of them overlap."""
 
+import inspect
 import logging
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -32,15 +37,32 @@ def embed(features: Tensor, method: str) -> Tensor:
     return torch.from_numpy(points).double()
 
 
+def _on_first_call(njit: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Numba compiles a function with declared types on import, and UMAP has minutes of those that we never call.
+
+    Its small helpers keep theirs, since those of the random numbers decide the embedding.
+    """
+    if arguments and inspect.isfunction(arguments[0]):
+        return njit(*arguments, **options)
+
+    def decorate(function: Any) -> Any:
+        is_large = function.__module__.startswith("pynndescent") or "epoch" in function.__name__
+        return njit(*(() if is_large else arguments), **options)(function)
+
+    return decorate
+
+
 def _umap(array: np.ndarray) -> np.ndarray:
+    import numba
     from sklearn.neighbors import NearestNeighbors
 
-    log.info("Loading UMAP. The first use after an install compiles it, which can take a few minutes.")
+    log.info("Loading UMAP. The first use after an install compiles it, which takes about half a minute.")
     with warnings.catch_warnings(), ExitStack() as restore:
         # Numba shares OpenMP with PyTorch, and raises its thread count, on which later results depend.
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         warnings.simplefilter("ignore")  # about optional parts of UMAP and threads, none of which apply
-        import umap
+        with mock.patch("numba.njit", partial(_on_first_call, numba.njit)):
+            import umap
 
         # Exact neighbours are a matrix product at this size, and spare the compilation of UMAP's own search.
         count = min(_NEIGHBOURS, len(array) - 1)

@@ -15,6 +15,7 @@ from rsbench.core.errors import InputError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_TINY_INPUT, _TINY_BATCH = 256, 512  # values of a sample; samples
 
 
 def resolve_device(name: str) -> torch.device:
@@ -107,6 +108,8 @@ class Batcher:
 
     size: int
     shrunk_from: list[int] = field(default_factory=list)
+    stretches: bool = False
+    """Whether tiny inputs go in larger batches, since the cost of a call would outweigh their arithmetic."""
 
     def retry(self, work: Callable[[], T]) -> T:
         """Call ``work``, which reads ``size``, until it fits."""
@@ -117,8 +120,12 @@ class Batcher:
                 if not is_out_of_memory(error) or self.size == 1:
                     raise
             self.shrunk_from.append(self.size)
-            self.size //= 2
+            self.size, self.stretches = self.size // 2, False
             log.warning("Out of device memory: going on with batches of %d.", self.size)
+
+    def size_for(self, x: Tensor) -> int:
+        is_tiny = self.stretches and x.is_floating_point() and x.shape[1:].numel() <= _TINY_INPUT
+        return max(self.size, _TINY_BATCH * is_tiny)
 
     def map(self, function: Callable[..., tuple[Tensor, ...]], *columns: Tensor) -> tuple[Tensor, ...]:
         """Apply ``function`` to equal slices of the columns, and join each of its results in order."""
@@ -126,9 +133,9 @@ class Batcher:
         done = 0
 
         def next_part() -> tuple[Tensor, ...]:
-            return function(*(column[done : done + self.size] for column in columns))
+            return function(*(column[done : done + self.size_for(columns[0])] for column in columns))
 
         while done < len(columns[0]):
             parts.append(self.retry(next_part))
-            done += self.size
+            done += self.size_for(columns[0])
         return parts[0] if len(parts) == 1 else tuple(torch.cat(pieces) for pieces in zip(*parts, strict=True))

@@ -14,6 +14,7 @@ from torch import Tensor
 from rsbench.core.seeds import make_generator
 
 _TABLE, _WINDOW = 2**19, 2**16
+_MOST_KEPT = 2**28  # values of a model's deployed draws; any more are drawn again each time
 
 
 def uniform(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
@@ -28,6 +29,32 @@ def normal(shape: Sequence[int], generator: torch.Generator, device: torch.devic
 def signs(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
     """±1."""
     return uniform(shape, generator, device).round_().mul_(2).sub_(1)
+
+
+class Draws:
+    """The random numbers of a model's draws, by seed.
+
+    The deployed draws, which are even, decide its answers. Theirs come from the CPU's generator, as in every release,
+    and are uploaded once. The attacks' draws take theirs from the table.
+    """
+
+    def __init__(self, is_normal: bool) -> None:
+        self._is_normal, self._kept, self._values = is_normal, dict[tuple[object, ...], list[Tensor]](), 0
+
+    def __call__(self, seed: int, shapes: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
+        if seed & 1:
+            generator = make_generator(seed)
+            return [_windows(_table(self._is_normal, device), shape, generator) for shape in shapes]
+        if (found := self._kept.get(key := (seed, device, *shapes))) is None:
+            generator, draw = make_generator(seed), torch.randn if self._is_normal else torch.rand
+            found = [draw(shape, generator=generator).to(device) for shape in shapes]
+            self._values += sum(part.numel() for part in found)
+            if self._values <= _MOST_KEPT:
+                self._kept[key] = found
+        return found
+
+    def __deepcopy__(self, _: object) -> "Draws":
+        return self
 
 
 @cache

@@ -11,10 +11,8 @@ from torch.nn import functional as F
 
 from rsbench.core.classifier import SampledClassifier
 from rsbench.core.course import Batch
-from rsbench.core.seeds import make_generator
+from rsbench.core.noise import Draws
 from rsbench.models.competitor import Blueprint, HeadOnBackbone, Options
-
-_REMEMBERED_VALUES = 2**26  # of noise; drawing it costs more than a small batch's forward pass
 
 
 class VariationalOptions(Options):
@@ -33,20 +31,21 @@ class Variational(nn.Module):
         super().__init__()
         self.mean = layer
         self.log_std = nn.Parameter(torch.full_like(layer.weight, math.log(initial_std)))
-        self.noise: Tensor | None = None
+        self.drawn: Tensor | None = None
 
     @property
     def weight(self) -> Tensor:
         """The weights of the current draw. Some networks read a layer's weights instead of calling it."""
-        noise = torch.randn_like(self.log_std) if self.noise is None else self.noise
-        return torch.addcmul(self.mean.weight, self.log_std.exp(), noise)
+        if self.drawn is not None:
+            return self.drawn
+        return torch.addcmul(self.mean.weight, self.log_std.exp(), torch.randn_like(self.log_std))
 
     @property
     def bias(self) -> Tensor | None:
         return self.mean.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.noise is not None:
+        if self.drawn is not None:
             return self._apply_weights(x, self.weight, self.bias)
         mean = self.mean(x)
         with torch.autocast(x.device.type, enabled=False):  # variances underflow in half precision
@@ -87,7 +86,7 @@ class BNN(HeadOnBackbone, SampledClassifier):
         if options.layers == "all":
             _make_variational(self.backbone.learned, options.initial_std)
         self.layers = [module for module in self.modules() if isinstance(module, Variational)]
-        self._noises: dict[int, list[Tensor]] = {}
+        self._draws = Draws(is_normal=True)
 
     def build_head(self, width: int, blueprint: Blueprint) -> Variational:
         return Variational(nn.Linear(width, blueprint.n_classes), self.options.initial_std)
@@ -97,26 +96,17 @@ class BNN(HeadOnBackbone, SampledClassifier):
             return self.head(self.backbone(x))[:, None]
         x = self.backbone.frozen_part(x)
         shared = self.backbone(x) if self.options.layers == "head" else None
-        logits = []
+        logits, stds = [], [layer.log_std.exp() for layer in self.layers]
         try:
             for seed in draws:
-                for layer, noise in zip(self.layers, self._noise(seed), strict=True):
-                    layer.noise = noise.to(x.device)
+                noises = self._draws(seed, [std.shape for std in stds], x.device)
+                for layer, std, noise in zip(self.layers, stds, noises, strict=True):
+                    layer.drawn = torch.addcmul(layer.mean.weight, std, noise)
                 logits.append(self.head(self.backbone(x) if shared is None else shared))
         finally:
             for layer in self.layers:
-                layer.noise = None
+                layer.drawn = None
         return torch.stack(logits, dim=1)
-
-    def _noise(self, seed: int) -> list[Tensor]:
-        noise = self._noises.pop(seed, None)
-        if noise is None:
-            generator = make_generator(seed)
-            noise = [torch.randn(layer.log_std.shape, generator=generator) for layer in self.layers]
-        self._noises[seed] = noise  # most recently used last
-        if len(self._noises) * sum(part.numel() for part in noise) > _REMEMBERED_VALUES:
-            del self._noises[next(iter(self._noises))]
-        return noise
 
     def training_loss(self, batch: Batch) -> Tensor:
         fit = super().training_loss(batch)

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from rsbench.core.classifier import SampledClassifier
-from rsbench.core.seeds import make_generator
+from rsbench.core.noise import Draws
 from rsbench.models.competitor import Blueprint, HeadOnBackbone, Options
 
 _TRAINING_INDICES = 8
@@ -37,11 +37,12 @@ class Epinet(HeadOnBackbone, SampledClassifier):
             for _ in range(2)
         )
         self.prior.requires_grad_(False)
+        self._draws = Draws(is_normal=True)
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         features, size = self.backbone(x), self.options.index_size
         if draws:
-            z = torch.stack([torch.randn(size, generator=make_generator(seed)) for seed in draws])
+            z = torch.stack([self._draws(seed, [(size,)], x.device)[0] for seed in draws])
         else:
             z = torch.randn(_TRAINING_INDICES, size)
         z = z.to(features)

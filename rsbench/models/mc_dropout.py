@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rsbench.core.classifier import SampledClassifier
-from rsbench.core.seeds import make_generator
+from rsbench.core.noise import Draws
 from rsbench.models.competitor import Blueprint, HeadOnBackbone, Options
 
 
@@ -36,13 +36,15 @@ class MCDropout(HeadOnBackbone, SampledClassifier):
         for layer in (*inner, self.head):
             layer.register_forward_pre_hook(self._drop)
         self.shares_features = not inner
-        self._masks: torch.Generator | None = None
+        self._draws, self._shapes = Draws(is_normal=False), list[tuple[int]]()
+        self._seed: int | None = None
 
     def _drop(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
         x, rate = inputs[0], self.options.rate
-        if self._masks is None:
+        if self._seed is None:
             return F.dropout(x, rate, self.training)
-        return x * (torch.rand(x.shape[-1], generator=self._masks) >= rate).to(x) / (1 - rate)
+        self._shapes.append((x.shape[-1],))  # a layer's mask follows those of the layers before it
+        return x * (self._draws(self._seed, self._shapes, x.device)[-1] >= rate).to(x) / (1 - rate)
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         if not draws:
@@ -51,8 +53,8 @@ class MCDropout(HeadOnBackbone, SampledClassifier):
         shared, logits = self.backbone(x) if self.shares_features else None, []
         try:
             for seed in draws:
-                self._masks = make_generator(seed)
+                self._seed, self._shapes = seed, []
                 logits.append(self.head(self.backbone(x) if shared is None else shared))
         finally:
-            self._masks = None
+            self._seed = None
         return torch.stack(logits, dim=1)

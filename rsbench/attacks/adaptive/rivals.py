@@ -37,7 +37,7 @@ def nearest_rivals(state: SearchState, rows: Tensor, most: int) -> Tensor:
         gains = _linear_gains(state, rows[places], rivals)
         tried[places, start + ranks], distances[places, rivals] = True, gaps[places, rivals] / gains.clamp_min(1e-30)
         tightest = max(tightest, float((gains / bounds[places, rivals]).nan_to_num(0.0, 0.0).max()))
-    context.counter.flags["untried_rivals"][rows] = (~tried & (needed < min(1, tightest) * nearest)).any(1)
+    context.counter.flags["untried_rivals"][rows] = (~tried & (needed < reach * nearest)).any(1)
     by_distance = distances.gather(1, order).nan_to_num(torch.inf, torch.inf).argsort(stable=True)
     nearest = context.labels.new_zeros(MAX_RIVALS, len(context.labels))
     nearest[:, rows] = order.gather(1, by_distance[:, :MAX_RIVALS]).T

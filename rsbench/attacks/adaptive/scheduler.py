@@ -31,7 +31,7 @@ class Schedule:
 
     untargeted: int = 10
     scout: int = 1
-    probe: int = 8
+    probe: int = 16
     targeted: int = 10
     shrink: int = 16
     restart: int = 14
@@ -67,7 +67,7 @@ class Schedule:
 
 SCHEDULES: dict[Effort, Schedule] = {
     "quick": Schedule(
-        targeted=6, shrink=8, restart=8, square=60, polish=5, budget=20, reward=300, pilot=0.05, rivals=100,
+        probe=8, targeted=6, shrink=8, restart=8, square=60, polish=5, budget=20, reward=300, pilot=0.05, rivals=100,
         subsets=300, acceptance=(2, 20), minimum_norm=(2, 70), places=64,
     ),
     "standard": Schedule(),
