@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+KIT := runs/gpu-kit
+KIT_PYTHON ?= 3.12
+CIFAR10 ?= $(or $(wildcard $(KIT)/cifar10.npz),cifar10)
+# Without .venv: the machine's own Python and PyTorch, and the kit for what they lack.
+ANY_PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,PYTHONPATH=$(CURDIR):$(CURDIR)/$(KIT)/packages $(PYTHON))
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow lint install benchmark-gpu gpu-kit
 
 demo: $(INSTALLED)
 	$(BIN)/rsbench run --config examples/demo.toml --out runs/demo
@@ -18,6 +23,17 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark-gpu:
+	OMP_NUM_THREADS=1 $(ANY_PYTHON) -m pytest --numprocesses 2 --dist worksteal -m "not slow" \
+		tests/test_real_device.py tests/test_devices.py tests/test_waits.py
+	$(ANY_PYTHON) benchmarks/gpu.py --cifar10 "$(CIFAR10)" --out runs/benchmark-gpu
+
+gpu-kit: $(INSTALLED)
+	$(BIN)/pip install --upgrade --no-compile --target $(KIT)/packages --only-binary :all: \
+		--python-version $(KIT_PYTHON) --platform manylinux2014_x86_64 pydantic
+	$(BIN)/pip install --upgrade --no-compile --target $(KIT)/packages --no-deps pyautoattack torchattacks
+	$(BIN)/python benchmarks/gpu.py --cifar10 "$(CIFAR10)" --pack $(KIT)/cifar10.npz
 
 install: $(INSTALLED)
 

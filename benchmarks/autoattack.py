@@ -5,13 +5,14 @@ import time
 from fractions import Fraction
 
 import harness
+import networks
 import numpy as np
 import pandas as pd
 from harness import Case
 from matplotlib.ticker import EngFormatter
-from pyautoattack import AutoAttack
 
 import rsbench
+from rsbench.core.grid import parse_grid
 from rsbench.report.figures import canvas, rendered
 from rsbench.report.tables import NORM_NAMES
 
@@ -21,15 +22,21 @@ CASES = (
     Case("cifar10_cnn_a_adv", "linf", "2/255", 500),
     Case("mnist_adversarial", "linf", "0.3", 100),
     Case("cifar10_adversarial", "linf", "8/255", 300),
+    Case("cifar100_plain", "linf", "2/255", 200),
+    Case("mnist_wk17a", "l2", "1.32", 100),
+    Case("mnist_trades_smallcnn", "l2", "1.657", 100),
+    Case("cifar10_cnn_a_adv", "l2", "0.407", 100),
 )
 SEEDS = (0, 1, 2)
 
 
 def run_autoattack(module, x, y, case):
     """(survivors [n], passes, seconds, curve)."""
+    from pyautoattack import AutoAttack
+
     counted = harness.Counted(module)
     norm = {"linf": "Linf", "l2": "L2"}[case.norm]
-    peer = AutoAttack(counted, norm=norm, eps=float(Fraction(case.eps)), version="standard", seed=0)
+    peer = AutoAttack(counted, norm=norm, eps=float(Fraction(case.eps)), version="standard", seed=0, device=x.device)
     curve = [(len(x), int((module(x).argmax(1) == y).sum()))]
 
     def recorded(perturb):
@@ -46,7 +53,8 @@ def run_autoattack(module, x, y, case):
     points = peer.run_standard_evaluation(x, y)[0]
     seconds = time.perf_counter() - started
     curve.append((counted.passes, curve[-1][1]))
-    return harness.survivors(module, x, y, points, case.norm, case.eps).numpy(), counted.passes, seconds, curve
+    standing = harness.survivors(module, x, y, points, case.norm, case.eps).cpu().numpy()
+    return standing, counted.passes, seconds, curve
 
 
 def run_ours(module, x, y, case, eps, seed):
@@ -65,9 +73,12 @@ def measure(flags, case):
         proved = (pd.read_csv(flags.proofs).sort_values("test_index")["verdict"] == "robust").to_numpy()[: case.n]
     *peer, peer_curve = run_autoattack(module, x, y, case)
     runs = {("autoattack", 0): peer}
-    for seed in SEEDS:
-        runs["adaptive", seed] = run_ours(module, x, y, case, case.eps, seed)
-        runs["adaptive, 7-point grid", seed] = run_ours(module, x, y, case, f"0:{case.eps}", seed)
+    run_ours(module, x[:8], y[:8], case, case.eps, 0)  # which imports what the timed runs need
+    runs |= {("adaptive", seed): run_ours(module, x, y, case, case.eps, seed) for seed in SEEDS}
+    if case.norm == "linf" and case.network not in networks.RECIPES:
+        grid = f"0:{case.eps}"
+        runs["adaptive, 7-point grid", 0] = run_ours(module, x, y, case, grid, 0)
+        runs |= {(f"adaptive at {eps}", 0): run_ours(module, x, y, case, str(eps), 0) for eps in parse_grid(grid)[1:-1]}
     rows = [
         case._asdict()
         | {"attack": attack, "seed": seed, "survivors": int(standing.sum()), "passes": passes}
@@ -84,8 +95,8 @@ def measure(flags, case):
 
 
 def figure(measured):
-    with canvas(10.5, 7) as sheet:
-        axes = sheet.subplots(2, 3).flatten()
+    with canvas(10.5, 10) as sheet:
+        axes = sheet.subplots(3, 3).flatten()
         for axis, (case, found) in zip(axes, measured.items(), strict=False):
             for name, curve in found["curves"].items():
                 passes, left = np.array(curve).T

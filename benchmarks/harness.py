@@ -115,7 +115,7 @@ def cascade(module, x, y, case, seed, schedule=None, proposer=None, repair=True)
     return run_attack(attack, deployed, x[right], y[right], grid, AttackConfig(), generator)
 
 
-def report(flags, name, rows):
+def write(flags, name, rows):
     table = pd.DataFrame(rows)
     flags.out.mkdir(parents=True, exist_ok=True)
     table.to_csv(flags.out / f"{name}.csv", index=False)
@@ -123,4 +123,8 @@ def report(flags, name, rows):
     machine |= {"vectors": torch.backends.cpu.get_cpu_capability(), "python": platform.python_version()}
     machine |= {package: found.version for package in _PACKAGES for found in metadata.distributions(name=package)}
     (flags.out / f"{name}.json").write_text(json.dumps(machine, indent=2) + "\n")
-    print(table.to_string(index=False), flush=True)
+    return table
+
+
+def report(flags, name, rows):
+    print(write(flags, name, rows).to_string(index=False), flush=True)

@@ -4,7 +4,6 @@ import time
 
 import harness
 import torch
-import torchattacks
 
 import rsbench
 from rsbench.attacks.libraries.art import import_art
@@ -16,6 +15,8 @@ BATCH_SIZES = (32, 64, 128, 256)
 
 
 def by_torchattacks(module, x, y, eps, batch):
+    import torchattacks
+
     attack = torchattacks.PGD(module, eps, 2.5 * eps / STEPS, STEPS, random_start=True)
     return torch.cat([attack(*part) for part in zip(x.split(batch), y.split(batch), strict=True)])
 

@@ -1,5 +1,7 @@
 """One attack against one model on one shard: the unit of attack work."""
 
+import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +17,9 @@ from rsbench.attacks.goals import MISCLASSIFICATION, Goal, Misclassification
 from rsbench.attacks.judge import Judge
 from rsbench.attacks.oracle import ModelOracle
 from rsbench.attacks.threats import Threat, ThreatGrid
-from rsbench.core.compute import full_precision
+from rsbench.core.compute import full_precision, is_out_of_memory
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -78,18 +82,40 @@ def run_attack(
     on_passes: Callable[..., object] | None = None,
     prepare: Callable[[Judge], object] = id,
 ) -> AttackResult:
-    """With no samples or no ε, the model is not called. ``prepare`` sees the judge before the attack does."""
+    """With no samples or no ε, the model is not called. ``prepare`` sees the judge before the attack does.
+
+    If the attack's own state does not fit in memory, it starts again on ever smaller parts of the shard.
+    """
     started, counter = time.perf_counter(), QueryCounter(len(x), x.device, on_passes)
-    judge = Judge(model, attack.goal, x, labels, grid, counter)
-    if len(x) and len(grid):
-        with full_precision(x.device), torch.no_grad():
-            oracle = ModelOracle(model.proposer, labels, model.batcher, counter, generator, attack.goal.margin)
-            if isinstance(attack.goal, Misclassification):
-                oracle = replace(oracle, rule=model.model.reject_rule, targets=attack.goal.target_classes)
-            other = replace(oracle, model=surrogate.proposer, rule=None) if surrogate else None
-            prepare(judge)
-            attack.run(AttackContext(judge, oracle, other, config))
-    return result_of(attack, judge, time.perf_counter() - started)
+    size, batch = len(x), model.batcher.size
+    while True:
+        judge = Judge(model, attack.goal, x, labels, grid, counter)
+        try:
+            if len(x) and len(grid):
+                with full_precision(x.device), torch.no_grad():
+                    prepare(judge)
+                    for start in range(0, len(x), size):
+                        part = judge if size == len(x) else judge.part(start, start + size)
+                        attack.run(_context(part, config, generator, surrogate))
+                        for name, raised in part.counter.flags.items():
+                            counter.flags[name][start : start + size] = raised
+            return result_of(attack, judge, time.perf_counter() - started)
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or size == 1:
+                raise
+        size, model.batcher.size = math.ceil(size / 2), batch  # that state may have crowded out the batches
+        log.warning("Out of device memory: starting %s again, on %d samples at a time.", attack.name, size)
+
+
+def _context(
+    judge: Judge, config: AttackConfig, generator: torch.Generator, surrogate: DeployedModel | None
+) -> AttackContext:
+    model, goal = judge.model, judge.goal
+    oracle = ModelOracle(model.proposer, judge.labels, model.batcher, judge.counter, generator, goal.margin)
+    if isinstance(goal, Misclassification):
+        oracle = replace(oracle, rule=model.model.reject_rule, targets=goal.target_classes)
+    other = replace(oracle, model=surrogate.proposer, rule=None) if surrogate else None
+    return AttackContext(judge, oracle, other, config)
 
 
 def result_of(attack: Attack, judge: Judge, seconds: float) -> AttackResult:

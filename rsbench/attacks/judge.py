@@ -1,6 +1,9 @@
 """The one place where a point counts as a success."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -39,6 +42,17 @@ class Judge:
         self.found_at = torch.zeros_like(labels)
         """[n]: the passes spent on the whole shard when each sample first broke."""
         self._submitted = labels.new_zeros(self.values.shape)
+        self.first = 0
+        """The row in the whole shard of this judge's row 0."""
+
+    def part(self, start: int, stop: int) -> Self:
+        """For these rows, numbered from 0. It writes into this judge's tables, but has flags of its own."""
+        part = copy.copy(self)
+        vars(part).update({name: table[start:stop] for name, table in vars(self).items() if isinstance(table, Tensor)})
+        part.counter, part.first = self.counter.branch(len(part.x)), start
+        if (targets := self.goal.target_classes) is not None:
+            part.goal = replace(cast(Any, self.goal), target_classes=targets[start:stop])
+        return part
 
     def chances(self, rows: Tensor, levels: Tensor, column: int = 0) -> Tensor:
         """How many more points will be checked. A deterministic model never runs out."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from rsbench.budgeting.confusion import Confusion
@@ -111,7 +111,7 @@ def _ranked(scored: list[ScoredSet], method: str) -> list[ScoredSet]:
     total = np.zeros(len(scored))
     if method != "confusion":
         # Well-separated classes all overlap by 0, and then the nearer come first.
-        total += rankdata([-s.overlap if s.overlap > 0 else max(s.distance, 0) for s in scored])
+        total += scipy.stats.rankdata([-s.overlap if s.overlap > 0 else max(s.distance, 0) for s in scored])
     if method.endswith("confusion"):
-        total += rankdata([-s.confusion for s in scored])
+        total += scipy.stats.rankdata([-s.confusion for s in scored])
     return [scored[k] for k in np.argsort(total, kind="stable")]

@@ -5,8 +5,8 @@ That classifier is known only through draws, so each certificate and each break 
 
 from dataclasses import dataclass
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from rsbench.attacks.deployed import DeployedModel
@@ -23,7 +23,7 @@ _ATTACK_STEPS, _ATTACK_DRAWS = 10, 32
 
 def certified_radius(wins: int, draws: int, sigma: float) -> float:
     """σ·Φ⁻¹ of the Clopper-Pearson lower bound on the class's probability. It is negative if that is under a half."""
-    return sigma * float(stats.norm.ppf(stats.beta.ppf(FAILURE, wins, draws - wins + 1) if wins else 0))
+    return sigma * float(scipy.stats.norm.ppf(scipy.stats.beta.ppf(FAILURE, wins, draws - wins + 1) if wins else 0))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Smoothed:
         if (rival := int(self.votes(x, _CHOOSING_DRAWS).argmax())) == label:
             return False
         won, lost = self.votes(x, _TESTING_DRAWS)[[rival, label]].tolist()
-        return bool(stats.binom.sf(won - 1, won + lost, 0.5) <= FAILURE)
+        return bool(scipy.stats.binom.sf(won - 1, won + lost, 0.5) <= FAILURE)
 
     def broken_at(self, x: Tensor, label: int, grid: ThreatGrid, levels: range) -> int | None:
         """The first level at which PGD on the mean probability (Salman et al. 2019) finds a point that `is_wrong`."""

@@ -135,7 +135,9 @@ class Models(Section):
     competitor: Names | None = setting(None, "FILE.py...", "A method of your own, to train beside ours.")
     seeds: _Seeds = setting((0,), "0,1,2", "Training and attacks are repeated for each. Default: 0.")
     device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "auto|cpu|cuda|mps", "Default: auto.")
-    batch_size: int | None = setting(None, "N", "The most samples in a pass. Default: 128; MPS 256; CUDA, or tiny inputs, 512.", gt=0)
+    batch_size: int | None = setting(
+        None, "N", "The most samples in a pass. Default: 128; MPS 256; CUDA, or tiny inputs, 512.", gt=0
+    )
 
 
 class Budgeting(Section):

@@ -1,9 +1,10 @@
 """The confidence interval of a share."""
 
-import numpy as np
-from scipy.special import ndtri
+from statistics import NormalDist
 
-_Z = ndtri(0.975)
+import numpy as np
+
+_Z = NormalDist().inv_cdf(0.975)
 
 
 def wilson(count: np.ndarray | float, n: float) -> tuple[np.ndarray, np.ndarray]:

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import binomtest
 from torch import Tensor
 
 from rsbench.attacks import losses
@@ -59,7 +59,7 @@ class Ablation:
     def _gain(self, without: frozenset[Change], changed: frozenset[Change]) -> float:
         before, after = self._run(without), self._run(changed)
         won, lost = int((after & ~before).sum()), int((before & ~after).sum())
-        is_real = won and binomtest(won, won + lost, alternative="greater").pvalue < _LUCK
+        is_real = won and scipy.stats.binomtest(won, won + lost, alternative="greater").pvalue < _LUCK
         return (won - lost) / len(before) if is_real else 0.0
 
     def _run(self, changes: frozenset[Change]) -> np.ndarray:

@@ -69,7 +69,7 @@ def _best_points(context: AttackContext, level: int, column: int) -> Tensor:
     def keep(runs: Tensor, iterates: Tensor, response: Response) -> None:
         best.update(runs, response.margin, iterates)
 
-    oracle = replace(context.oracle, labels=samples, margin=loss, counter=context.counter.branch(len(points)))
+    oracle = replace(context.oracle, margin=loss).of(samples)
     steps = [*cosine(loss, context.config.steps), (None, 0.0)]
     runs = torch.arange(len(points), device=points.device)
     projected_ascent(oracle, context.threat(samples, level), runs, points, steps, keep)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -54,10 +54,10 @@ class RegressionPrediction:
             raise InputError(f"The coverage must lie between 0 and 1, as 0.95 does, not {coverage}.")
         share = (1 + coverage) / 2
         if self.freedom is None:
-            return self.scale * stats.norm.ppf(share)
+            return self.scale * scipy.stats.norm.ppf(share)
         fixed = self.freedom.detach()
         at, above = (
-            torch.as_tensor(stats.t.ppf(share, fixed.cpu().double().numpy() * factor))
+            torch.as_tensor(scipy.stats.t.ppf(share, fixed.cpu().double().numpy() * factor))
             for factor in (1, 1 + _FREEDOM_STEP)
         )
         slope = ((above - at) / _FREEDOM_STEP).to(fixed) / fixed  # SciPy's quantile has no gradient of its own

@@ -5,7 +5,6 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 
 from rsbench.core.intervals import wilson
 from rsbench.masking.evidence import Evidence
@@ -64,6 +63,8 @@ def _bars(axis: Any, evidence: Evidence, grid: Sequence[Fraction], norm: str) ->
 
 def _gradient_norms(axis: Any, evidence: Evidence) -> None:
     """Dead gradients get a bar of their own, left of the logarithmic scale."""
+    from matplotlib.ticker import MaxNLocator
+
     symptoms, attacked = evidence.symptoms, evidence.attacked
     alive, weight = attacked.right & ~symptoms.dead, 100 / len(symptoms.dead)
     logs = np.log10(symptoms.gradient_norm[alive])

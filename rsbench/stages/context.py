@@ -65,7 +65,9 @@ class Context:
         self.settings = settings = request.settings
         self.deadline = Deadline(settings.time_limit)
         self.device = resolve_device(device or settings.device)
-        self.batcher = Batcher(settings.batch_size or default_batch_size(self.device), stretches=not settings.batch_size)
+        self.batcher = Batcher(
+            settings.batch_size or default_batch_size(self.device), stretches=not settings.batch_size
+        )
         settings.grid()
         check_kind(settings)
         self.registry = registry = registry_with(settings.competitor or ())

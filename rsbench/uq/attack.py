@@ -86,8 +86,12 @@ class ScoreAttack:
 
     def __call__(self, context: AttackContext) -> None:
         self._context, self._judge = context, context.judge
+        if not self._judge.first:  # after running out of memory, the shard starts again
+            self.found, self.probed, self.probe_wins = [], 0, 0
         self._schedule = SCHEDULES[context.config.effort]
         self._oracle = replace(with_repair(context, keep_values=True).oracle, margin=MISCLASSIFICATION.margin)
+        self._limits = (self.goal.aim.sign * self.enough).to(self._judge.values.device)
+        self._stops = torch.tensor([self._stops_at(limits) for limits in self.enough]).to(context.x)
         class_scores = self._oracle.query(context.x, context.rows).scores
         classes = self.goal.aim.classes_to_try(class_scores, context.labels, self._schedule.rounds[0][0])
         for self._level in range(len(context.grid)):
@@ -98,15 +102,23 @@ class ScoreAttack:
             self._probe()
             if self.keeps_witnesses:
                 rows, columns = (self._judge.levels == self._level).nonzero().T
-                cells = torch.stack([rows, self._judge.levels[rows, columns], columns], dim=1)
+                cells = torch.stack([self._judge.first + rows, self._judge.levels[rows, columns], columns], dim=1)
                 self.found.append((cells.cpu(), self._judge.witnesses[rows, columns].cpu()))
 
     def _best(self) -> Tensor:
-        return self._judge.values[:, : self._level + 1].amax(1).cpu()
+        return self._judge.values[:, : self._level + 1].amax(1)
 
     def _open(self) -> Tensor:
         """[n, S] bool: not yet pushed far enough."""
-        return (self._best() <= self.goal.aim.sign * self.enough[self._level]).to(self._context.x.device)
+        return (self._best() <= self._limits[self._level]).to(self._context.x.device)
+
+    def _stops_at(self, limits: Tensor) -> list[float | Tensor]:
+        """A search stops early only if it sees the score that the judge will see."""
+        sign, is_random = self.goal.aim.sign, self._oracle.model.random
+        return [
+            torch.inf if is_random or name == "odin" else sign * unsaturated(name, value)
+            for name, value in zip(self.goal.names, limits, strict=True)
+        ]
 
     def _search(self, rows: Tensor, enough: Tensor, **changes: object) -> _Search:
         own = {"labels": self._context.labels[rows], "counter": self._context.counter.branch(len(rows))}
@@ -119,7 +131,8 @@ class ScoreAttack:
         classes, points = classes[rows], self._context.x[rows, None]
         for ways, steps in self._schedule.rounds:
             first, classes = 1.0 if points.shape[1] == 1 else _FIRST_STEP, classes[:, :ways]
-            loss, never = replace(self.goal, choices=classes.flatten()).loss, torch.full((classes.numel(),), torch.inf)
+            loss = replace(self.goal, choices=classes.flatten()).loss
+            never = points.new_full((classes.numel(),), torch.inf)
             search = self._search(rows.repeat_interleave(classes.shape[1]), never, margin=loss)
             search.ascend(points[:, :ways].expand(*classes.shape, *points.shape[2:]).flatten(0, 1), steps, first)
             order = search.best.values.view_as(classes).argsort(dim=1, descending=True, stable=True)
@@ -142,23 +155,19 @@ class ScoreAttack:
     def _on_scores(self, chosen: Tensor) -> Iterator[tuple[_Search, Tensor, Tensor]]:
         """One search for the ``chosen`` [n, S] pairs, if any. Sorted by column, a batch holds few kinds of score."""
         (columns, rows), goal = chosen.T.nonzero().T, self.goal
-        # A search stops early only if it sees the score that the judge will see.
-        enough = [
-            torch.inf if self._oracle.model.random or name == "odin" else goal.aim.sign * unsaturated(name, value)
-            for name, value in zip(goal.names, self.enough[self._level], strict=True)
-        ]
         if len(rows):
             reading = {
                 "margin": replace(goal, choices=columns).margin,
                 "features_of": goal.scores.layer_for(goal.names),
             }
-            yield self._search(rows, torch.tensor(enough)[columns.cpu()], **reading), rows, columns
+            yield self._search(rows, self._stops[self._level, columns], **reading), rows, columns
 
     def _submit(self, rows: Tensor, points: Tensor, columns: Tensor) -> Tensor:
         """[B] bool: which improved their own score. A point serves the other scores too, where that is free."""
         won, levels = torch.zeros_like(rows, dtype=torch.bool), torch.full_like(rows, self._level)
         free = [k for k, name in enumerate(self.goal.names) if name != "odin" and not self._oracle.model.random]
-        for column in columns.unique().tolist():
-            at, checked = columns == column, [column, *(k for k in free if k != column)]
+        end = 0
+        for column, count in enumerate(columns.bincount().tolist()):
+            at, checked = slice(end, end := end + count), [column, *(k for k in free if k != column)]
             won[at] = self._judge.submit(rows[at], points[at], levels[at], checked)[:, 0]
         return won

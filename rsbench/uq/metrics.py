@@ -7,8 +7,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
-from sklearn import metrics
+import scipy
 
 from rsbench.core.intervals import wilson
 
@@ -31,7 +30,7 @@ def share(chosen: np.ndarray) -> Estimate:
 
 def _ranked(sure: np.ndarray, unsure: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(whether each should be unsure, its rank). scikit-learn refuses infinite scores, and needs only their order."""
-    return np.arange(len(sure) + len(unsure)) >= len(sure), stats.rankdata(np.concatenate([sure, unsure]))
+    return np.arange(len(sure) + len(unsure)) >= len(sure), scipy.stats.rankdata(np.concatenate([sure, unsure]))
 
 
 def auroc(sure: np.ndarray, unsure: np.ndarray) -> Estimate:
@@ -43,12 +42,13 @@ def auroc(sure: np.ndarray, unsure: np.ndarray) -> Estimate:
     if not len(sure) or not len(unsure):
         return Estimate(math.nan)
     truth, ranks = _ranked(sure, unsure)
-    area, size = float(metrics.roc_auc_score(truth, ranks)), float(min(len(sure), len(unsure)))
+    # For each score, the share of the other group that lies below it.
+    below = [
+        (ranks[group] - scipy.stats.rankdata(own)) / (~group).sum() for group, own in ((~truth, sure), (truth, unsure))
+    ]
+    area, size = float(below[1].mean()), float(min(len(sure), len(unsure)))
     if size > 1:
-        variance = sum(
-            ((ranks[group] - stats.rankdata(scores)) / (~group).sum()).var(ddof=1) / len(scores)
-            for group, scores in ((~truth, sure), (truth, unsure))
-        )
+        variance = sum(shares.var(ddof=1) / len(shares) for shares in below)
         size = area * (1 - area) / variance if 0 < area < 1 and variance > 1e-20 else size
     low, high = wilson(area * size, size)
     return Estimate(area, float(low), float(high))
@@ -56,12 +56,16 @@ def auroc(sure: np.ndarray, unsure: np.ndarray) -> Estimate:
 
 def precisions(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
     """(AUPR-in, AUPR-out), as average precisions."""
+    from sklearn import metrics
+
     truth, ranks = _ranked(inside, outside)
     return float(metrics.average_precision_score(~truth, -ranks)), float(metrics.average_precision_score(truth, ranks))
 
 
 def roc(inside: np.ndarray, outside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(the share of ``inside`` rejected, the share of ``outside`` rejected), as the threshold falls."""
+    from sklearn import metrics
+
     return metrics.roc_curve(*_ranked(inside, outside))[:2]
 
 
@@ -98,13 +102,15 @@ def risk_curve(scores: np.ndarray, wrong: np.ndarray) -> np.ndarray:
 def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(count, mean confidence, accuracy) of each bin that is not empty. The bins are equally wide."""
     columns = [np.ones(len(right)), confidence, right.astype(float)]
-    counts, stated, hits = stats.binned_statistic(confidence.clip(0, 1), columns, "sum", BINS, (0, 1)).statistic
+    counts, stated, hits = scipy.stats.binned_statistic(confidence.clip(0, 1), columns, "sum", BINS, (0, 1)).statistic
     used = counts > 0
     return counts[used], stated[used] / counts[used], hits[used] / counts[used]
 
 
 def calibration(probs: np.ndarray, labels: np.ndarray, right: np.ndarray) -> dict[str, float]:
     """ECE; the NLL, with probabilities of at least 2.2e-16; and the Brier score, summed over the classes."""
+    from sklearn import metrics
+
     counts, stated, accuracy = reliability(probs.max(1), right)
     classes = np.arange(probs.shape[1])
     return {

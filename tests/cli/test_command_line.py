@@ -24,6 +24,12 @@ COLUMNS = {
 }
 
 
+def test_the_api_leaves_slow_imports_to_the_stages_that_need_them():
+    heavy = {"scipy.stats", "sklearn", "matplotlib", "torchvision"}
+    script = f"import sys, rsbench.api; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
 def test_help_imports_nothing_heavy():
     script = "import sys, rsbench.cli.main; print({'torch', 'numpy', 'pandas', 'pydantic'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

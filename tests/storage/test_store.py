@@ -12,6 +12,7 @@ import torch
 from toys import Around, correct, tables
 
 import rsbench
+from rsbench.attacks.best import Best
 from rsbench.storage.store import Store
 
 SMALL = {"model": "rsnn,bnn", "epochs": 3, "train_limit": 100, "method": "confusion", "backbone": "fast-cifar"}
@@ -123,6 +124,39 @@ def test_the_batch_shrinks_when_memory_runs_out(net, digits, tmp_path, error):
     device = json.loads((tmp_path / "manifest.json").read_text())["device"]
     assert (device["batch_size"], device["batch_shrunk_from"]) == (16, [64, 32])
     assert correct(results) == correct(rsbench.evaluate(net, *digits, "0.1", **settings))
+
+
+@pytest.fixture
+def small_states(monkeypatch):
+    """No table of best points has room for over 30 samples, or for 9 runs of each."""
+    create = Best.__init__
+
+    def limited(self, *tables):
+        if len(tables[0]) > (30 if len(tables) > 1 else 270):
+            raise torch.OutOfMemoryError("CUDA")
+        create(self, *tables)
+
+    return lambda: monkeypatch.setattr(Best, "__init__", limited)
+
+
+def test_an_attack_whose_own_state_does_not_fit_goes_in_parts(net, digits, small_states, caplog):
+    settings = {"attack": "fgsm,adaptive", "effort": "quick", "toward": "next", "save_adversarial": True}
+    expected = rsbench.evaluate(net, *digits, "0.1,0.2", **settings)
+    small_states()
+    results = rsbench.evaluate(net, *digits, "0.1,0.2", **settings, out="out")
+    assert "starting adaptive again, on 25 samples at a time" in caplog.text and rsbench.verify("out", net).ok
+    for attack in ("fgsm", "fgsm@toward-next"):
+        assert correct(results, attack) == correct(expected, attack)
+    assert correct(results) == pytest.approx(correct(expected), abs=1)
+
+
+def test_so_does_an_attack_on_scores(net, digits, small_states):
+    settings = {"score": "entropy", "effort": "quick", "save_adversarial": True, "ood": 1 - digits[0][:40]}
+    expected = rsbench.uncertainty(net, *digits, "0.1", **settings)
+    small_states()
+    results = rsbench.uncertainty(net, *digits, "0.1", **settings, out="out")
+    assert rsbench.verify("out", net).ok
+    assert [*results.ood["auroc"]] == pytest.approx([*expected.ood["auroc"]], abs=0.01)
 
 
 def test_a_model_that_differs_only_on_dark_images_gets_no_stale_result(net, digits, tmp_path):

@@ -11,7 +11,7 @@ from rsbench.attacks.adaptive.minimum_norm import MinimumNorm
 from rsbench.attacks.adaptive.places import search_places
 from rsbench.attacks.adaptive.rivals import nearest_rivals
 from rsbench.attacks.adaptive.scheduler import SCHEDULES, BudgetScheduler, Schedule
-from rsbench.attacks.adaptive.state import MAX_RIVALS, SearchState
+from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.adaptive.subsets import search_subsets
 from rsbench.attacks.context import AttackConfig, AttackContext
 from rsbench.attacks.select_repair import Selection, applied, select_repairs
@@ -79,8 +79,8 @@ def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
 def _survey(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
     """A margin can look safe because it faces the wrong rival, or because the gradients are masked."""
     if schedule.scout and len(rows := state.unbroken(rows)):
-        is_few = state.margins.shape[1] <= MAX_RIVALS + 1 or state.context.goal.target_classes is not None
-        rivals = (state.promising_rivals()[1:] if is_few else nearest_rivals(state, rows, schedule.rivals))[:, rows]
+        ranked = nearest_rivals(state, rows, schedule.rivals) if state.has_many_rivals else state.promising_rivals()[1:]
+        rivals = ranked[:, rows]
         for runs, own in zip(
             *(part.split(state.most_runs) for part in (rows.repeat(len(rivals)), rivals.flatten())), strict=True
         ):

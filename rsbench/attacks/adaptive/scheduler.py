@@ -19,6 +19,7 @@ from rsbench.attacks.adaptive.state import SearchState
 from rsbench.core.choices import Effort
 
 _COPIES = 4  # the most runs of one sample in a batch
+_SMALLEST_BATCH = 16
 _SMALLEST_BUDGET = 32  # in samples: a handful of survivors still gets a few whole turns
 _MASKED_SHARES = 3  # more of the budget, for a sample that only Square can move
 _WIDEST = 0.4  # of the survivors, in one turn of a phase that breaks nothing, unless the pilot is wider
@@ -93,6 +94,9 @@ class BudgetScheduler:
         self.state, self.schedule, self.rows = state, schedule, state.unbroken(rows)
         self._counter = state.context.counter
         self._draws = state.context.oracle.draws_per_query
+        self._batch = state.batch
+        if state.has_many_rivals:  # ranking them has been paid for, so a few survivors get fewer runs on top
+            self._batch = min(state.batch, max(_SMALLEST_BATCH, 2 * len(self.rows)))
         shares = max(len(self.rows), _SMALLEST_BUDGET) + _MASKED_SHARES * int(state.masked[self.rows].sum())
         self._half = self._draws * schedule.budget * shares // 2  # the targeted runs get no more
         self._end = self._counter.passes + self._half
@@ -145,13 +149,13 @@ class BudgetScheduler:
         gaps, order = gap(items).sort(stable=True)
         order = order[gaps < torch.inf]
         items, rows, gaps, n = items[order], rows[order], gaps[: len(order)], int(state.is_unbroken(self.rows).sum())
-        least = math.ceil(state.batch / (copies or phases.AT_ONCE[1]))
+        least = math.ceil(self._batch / (copies or phases.AT_ONCE[1]))
         count = max(least, math.ceil(schedule.pilot * n / 2**turn * bool(copies)))
         allowed = max(count, math.ceil(_WIDEST * n / _GROWTH**turn))
         reach, count = 0.0, count * (self._counter.passes < self._end or (turn == 0 and schedule.budget > 0))
         while count > 0 and len(items):
             wave, before = items[:count], int(state.is_unbroken(self.rows).sum())
-            run(state, wave.repeat(copies)[: max(len(wave), state.batch)] if copies else wave, length)
+            run(state, wave.repeat(copies)[: max(len(wave), self._batch)] if copies else wave, length)
             broken = before - int(state.is_unbroken(self.rows).sum())
             gains = (gaps[:count] - gap(wave)).nan_to_num(0.0, posinf=0.0)
             reach = max(reach, schedule.slack * float(gains.max()))

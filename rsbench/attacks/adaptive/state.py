@@ -27,6 +27,7 @@ class SearchState:
         """Where the best margin was seen."""
         self.margins = context.x.new_full((len(context.x), context.oracle.model.n_classes), -torch.inf)
         """[n, N]: the best seen for each rival."""
+        self.has_many_rivals = self.margins.shape[1] > MAX_RIVALS + 1 and context.goal.target_classes is None
         self.masked = torch.zeros_like(context.labels, dtype=torch.bool)
         """Where a few random queries did better than the gradients, so that a wide gap means little."""
 

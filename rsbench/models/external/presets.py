@@ -2,8 +2,8 @@
 
 import math
 
+import scipy
 import torch
-from scipy.stats import binom
 from torch import Tensor
 
 from rsbench.core.classifier import decide
@@ -53,7 +53,7 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
     best, after = next(pair for pair in tried.items() if pair[1].float().mean() >= most - _GAIN)  # the likeliest
     before = right(None, _SECOND)
     gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
-    if gained - lost < math.ceil(_GAIN * len(after)) or binom.cdf(lost, gained + lost, 0.5) > _CHANCE:
+    if gained - lost < math.ceil(_GAIN * len(after)) or scipy.stats.binom.cdf(lost, gained + lost, 0.5) > _CHANCE:
         return ""
     flags = " ".join(
         f"--{name} {','.join(map(str, values))}" for name, values in zip(("mean", "std"), best, strict=True)
