@@ -25,7 +25,7 @@ def test_examples_made_on_the_device_hold_on_the_cpu_and_a_rerun_gives_the_same_
     for out in ("first", "second"):
         found = rsbench.evaluate(copy.deepcopy(net).to(DEVICE), *digits, "0.1", out=out, **settings)
     assert rsbench.verify("first", net, device="cpu").ok and tables(tmp_path / "first") == tables(tmp_path / "second")
-    assert correct(found) == pytest.approx(correct(rsbench.evaluate(net, *digits, "0.1", **settings)), abs=1)
+    assert correct(found) == pytest.approx(correct(rsbench.evaluate(net, *digits, "0.1", out="cpu", **settings)), abs=1)
 
 
 def test_a_random_competitor_answers_alike_on_both(digits):

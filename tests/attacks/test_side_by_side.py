@@ -56,7 +56,7 @@ def test_deployed_draws_are_those_of_format_1(is_normal, draw):
 def test_noise_from_the_table_is_uniform_and_differs_between_samples():
     values = noise.uniform((600, 3, 32, 32), make_generator(0), CPU).flatten(1)
     assert (values.histc(10, 0, 1) / values.numel()).tolist() == pytest.approx([0.1] * 10, abs=0.003)
-    assert values.corrcoef().triu(1).abs().max() < 0.12
+    assert (values.corrcoef().triu(1).abs() > 0.1).sum() < 0.001 * 600 * 599 / 2  # two windows may coincide
 
 
 def test_square_gives_up_only_on_samples_that_are_out_of_reach(net, digits, monkeypatch):

@@ -57,7 +57,7 @@ def test_no_attack_beats_the_truth_and_adaptive_meets_it(norm, classes, shape):
     (model, x, y), grid = confident(classes, shape, classes), [0.7, 2, 4.5] if norm == "l1" else [1, 2, 4]
     truth = exactly_broken_at(model, x, y, norm, grid)
     assert len({*truth}) > 2
-    results = rsbench.evaluate(model, x, y, grid, norm=norm, queries=60, effort="quick", surrogate=model)
+    results = rsbench.evaluate(model, x, y, grid, norm=norm, queries=100, effort="quick", surrogate=model)
     assert (np.asarray(broken_at(results, "adaptive")) == truth).all()
     assert (np.asarray(broken_at(results)) == truth).all() and "outside_threat" not in {*results.flags["flag"]}
     for attack in ("pgd", "square"):

@@ -141,7 +141,7 @@ def small_states(monkeypatch):
 
 def test_an_attack_whose_own_state_does_not_fit_goes_in_parts(net, digits, small_states, caplog):
     settings = {"attack": "fgsm,adaptive", "effort": "quick", "toward": "next", "save_adversarial": True}
-    expected = rsbench.evaluate(net, *digits, "0.1,0.2", **settings)
+    expected = rsbench.evaluate(net, *digits, "0.1,0.2", **settings, out="whole")
     small_states()
     results = rsbench.evaluate(net, *digits, "0.1,0.2", **settings, out="out")
     assert "starting adaptive again, on 25 samples at a time" in caplog.text and rsbench.verify("out", net).ok
@@ -152,7 +152,7 @@ def test_an_attack_whose_own_state_does_not_fit_goes_in_parts(net, digits, small
 
 def test_so_does_an_attack_on_scores(net, digits, small_states):
     settings = {"score": "entropy", "effort": "quick", "save_adversarial": True, "ood": 1 - digits[0][:40]}
-    expected = rsbench.uncertainty(net, *digits, "0.1", **settings)
+    expected = rsbench.uncertainty(net, *digits, "0.1", **settings, out="whole")
     small_states()
     results = rsbench.uncertainty(net, *digits, "0.1", **settings, out="out")
     assert rsbench.verify("out", net).ok

@@ -118,7 +118,7 @@ def probe(state: SearchState, rows: Tensor, length: int) -> None:
     """Square from its own start, which owes nothing to the gradients."""
     before = state.gap(rows)
     _search(state, rows, length, None, PROBE)
-    state.masked[rows] = state.gap(rows) < before
+    state.masked[rows] = (state.gap(rows) < before) | state.context.counter.flags["zero_gradient"][rows]
 
 
 def square(state: SearchState, rows: Tensor, length: int) -> None:

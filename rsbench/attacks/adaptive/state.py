@@ -29,7 +29,7 @@ class SearchState:
         """[n, N]: the best seen for each rival."""
         self.has_many_rivals = self.margins.shape[1] > MAX_RIVALS + 1 and context.goal.target_classes is None
         self.masked = torch.zeros_like(context.labels, dtype=torch.bool)
-        """Where a few random queries did better than the gradients, so that a wide gap means little."""
+        """Where a gradient was zero, or a few random queries did better, so that a wide gap means little."""
 
     def move(self, rows: Tensor, levels: Tensor) -> None:
         """Go to other levels, at which nothing is known."""
