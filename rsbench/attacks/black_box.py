@@ -1,5 +1,7 @@
 """Attacks that do not use the model's gradients."""
 
+from functools import partial
+
 import torch
 
 from rsbench.attacks import losses
@@ -21,10 +23,16 @@ def noise(context: AttackContext) -> None:
 
 
 def square(context: AttackContext) -> None:
-    """Down the grid, on the model's probabilities alone. A sample that survives an ε is not tried at smaller ones."""
-    rows = context.rows
+    """Down the grid, on the model's probabilities alone. A sample that survives an ε is not tried at smaller ones.
+
+    Once so few are left that all their smaller ε make no more runs than the first did, those go side by side.
+    """
+    rows, search = context.rows, partial(context.search, queries=context.config.queries, gives_up=True)
     for level in reversed(range(len(context.grid))):
-        context.search(rows, torch.full_like(rows, level), context.config.queries, gives_up=True)
+        if level and len(rows) * (level + 1) <= len(context.rows):
+            levels = torch.arange(level + 1, device=rows.device).repeat(len(rows))
+            return search(rows.repeat_interleave(level + 1), levels, side_by_side=True)
+        search(rows, torch.full_like(rows, level))
         rows = (context.judge.level == level).nonzero()[:, 0]
 
 

@@ -85,11 +85,13 @@ class AttackContext:
         start: Tensor | None = None,
         span: tuple[float, float] = WHOLE,
         see: Callback | None = None,
+        side_by_side: bool = False,
         **variant: Any,
     ) -> None:
         """Square Attack that offers every improvement."""
-        observe = self._observer(rows, levels, see, False)
-        square_search(self.oracle, self.threat(rows, levels), rows, start, queries, span, observe, **variant)
+        threat, observe = self.threat(rows, levels), self._observer(rows, levels, see, side_by_side)
+        oracle, runs = (self.oracle.of(rows), _numbers(rows)) if side_by_side else (self.oracle, rows)
+        square_search(oracle, threat, runs, start, queries, span, observe, **variant)
         self.flush()
 
     def _observer(self, rows: Tensor, levels: Tensor, see: Callback | None, side_by_side: bool) -> Observer:

@@ -1,7 +1,7 @@
 """``bnn``: mean-field variational weights, trained on the ELBO by local reparameterisation (Kingma et al. 2015)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import torch
@@ -13,6 +13,8 @@ from rsbench.core.classifier import SampledClassifier
 from rsbench.core.course import Batch
 from rsbench.core.noise import Draws
 from rsbench.models.competitor import Blueprint, HeadOnBackbone, Options
+
+_KEPT_DRAWS = 4
 
 
 class VariationalOptions(Options):
@@ -87,6 +89,7 @@ class BNN(HeadOnBackbone, SampledClassifier):
             _make_variational(self.backbone.learned, options.initial_std)
         self.layers = [module for module in self.modules() if isinstance(module, Variational)]
         self._draws = Draws(is_normal=True)
+        self._last: tuple[tuple[object, ...], list[list[Tensor]]] = (), []
 
     def build_head(self, width: int, blueprint: Blueprint) -> Variational:
         return Variational(nn.Linear(width, blueprint.n_classes), self.options.initial_std)
@@ -96,17 +99,29 @@ class BNN(HeadOnBackbone, SampledClassifier):
             return self.head(self.backbone(x))[:, None]
         x = self.backbone.frozen_part(x)
         shared = self.backbone(x) if self.options.layers == "head" else None
-        logits, stds = [], [layer.log_std.exp() for layer in self.layers]
+        logits = []
         try:
-            for seed in draws:
-                noises = self._draws(seed, [std.shape for std in stds], x.device)
-                for layer, std, noise in zip(self.layers, stds, noises, strict=True):
-                    layer.drawn = torch.addcmul(layer.mean.weight, std, noise)
+            for weights in self._weights(draws, x.device):
+                for layer, drawn in zip(self.layers, weights, strict=True):
+                    layer.drawn = drawn
                 logits.append(self.head(self.backbone(x) if shared is None else shared))
         finally:
             for layer in self.layers:
                 layer.drawn = None
         return torch.stack(logits, dim=1)
+
+    def _weights(self, draws: Sequence[int], device: torch.device) -> Iterable[list[Tensor]]:
+        """Of each draw and layer. An attack's last few are kept, since it asks for them batch after batch."""
+        key = (*draws, *((part.data_ptr(), part._version) for part in self.parameters()))
+        if key == self._last[0] and not torch.is_grad_enabled():
+            return self._last[1]
+        means, stds = [layer.mean.weight for layer in self.layers], [layer.log_std.exp() for layer in self.layers]
+        noises = (self._draws(seed, [std.shape for std in stds], device) for seed in draws)
+        weights = ([*map(torch.addcmul, means, stds, noise)] for noise in noises)
+        if torch.is_grad_enabled() or len(draws) > _KEPT_DRAWS or not all(seed & 1 for seed in draws):
+            return weights
+        self._last = key, [*weights]
+        return self._last[1]
 
     def training_loss(self, batch: Batch) -> Tensor:
         fit = super().training_loss(batch)
