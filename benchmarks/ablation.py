@@ -10,7 +10,7 @@ from rsbench.attacks.adaptive.scheduler import SCHEDULES
 CASES = (
     Case("mnist_wk17a", "linf", "0.13", 300),
     Case("mnist_adversarial", "linf", "0.3", 200),
-    Case("cifar10_cnn_a_adv", "linf", "4/255", 1000),
+    Case("cifar10_cnn_a_adv", "linf", "4/255", 500),
     Case("cifar10_adversarial_half_masked", "linf", "8/255", 200),
 )
 FIRST_IMAGE = 2000

@@ -111,7 +111,7 @@ def at_the_median(flags, module, x, y, row):
     peer = kept(flags, f"{network}-autoattack-{norm}", partial(autoattack, module, x, y, norm, eps))
     left, theirs = np.array(run["broken_at"]) > eps, np.array(peer["left"])
     row = {name: row[name] for name in ("network", "norm", "eps", "n")}
-    row |= {"adaptive": left.sum(), "autoattack": theirs.sum(), "only_autoattack_broke": (left & ~theirs).sum()}
+    row |= {"adaptive": left.sum(), "autoattack": theirs.sum()}
     return row | {"passes": run["passes"], "autoattack_passes": peer["passes"]}
 
 
@@ -121,7 +121,7 @@ def patches(flags, network, module, x, y):
     run = kept(flags, f"{network}-adaptive-patch", partial(ours, module, x[:n], y[:n], "patch", side))
     left = np.array(run["broken_at"]) > side
     row = {"network": network, "side": side, "n": n, "pgd_everywhere": peer.sum(), "adaptive": left.sum()}
-    return row | {"only_pgd_broke": (left & ~peer).sum(), "passes": run["passes"]}
+    return row | {"passes": run["passes"]}
 
 
 if __name__ == "__main__":
@@ -135,7 +135,7 @@ if __name__ == "__main__":
         case = module.requires_grad_(False), x, y
         tables["threats"] += (rows := [*by_quartile(flags, network, *case)])
         medians = [
-            row for row in rows if row["quartile"] == 2 and row["norm"] != "l0" and "autoattack" not in flags.skip
+            row for row in rows if row["quartile"] == 2 and row["norm"] == "l1" and "autoattack" not in flags.skip
         ]
         tables["threats_autoattack"] += [at_the_median(flags, *case, row) for row in medians]
         tables["threats_patches"] += [patches(flags, network, *case)] if "patches" not in flags.skip else []

@@ -9,6 +9,7 @@ from rsbench.attacks.ascent import projected_ascent
 from rsbench.attacks.context import AttackContext
 
 CORNERS = 10
+_TRIED_EVERY = 16  # queries: on a random model, a success is first tried with many draws, which is cheaper in bulk
 
 
 def noise(context: AttackContext) -> None:
@@ -27,7 +28,8 @@ def square(context: AttackContext) -> None:
 
     Once so few are left that all their smaller ε make no more runs than the first did, those go side by side.
     """
-    rows, search = context.rows, partial(context.search, queries=context.config.queries, gives_up=True)
+    rows, every = context.rows, _TRIED_EVERY if context.oracle.model.random else 1
+    search = partial(context.search, queries=context.config.queries, gives_up=True, every=every)
     for level in reversed(range(len(context.grid))):
         if level and len(rows) * (level + 1) <= len(context.rows):
             levels = torch.arange(level + 1, device=rows.device).repeat(len(rows))

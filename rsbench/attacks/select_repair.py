@@ -38,6 +38,13 @@ class Selection(NamedTuple):
     repairs: tuple[Repair, ...] = (Repair(),)
     """The best, and then others that do nearly as well by other means."""
     proposals: Proposals | None = None
+    is_rough: bool = False
+
+    @property
+    def is_approximate(self) -> bool:
+        """Whether even the best gradient says only roughly how the model's answers change."""
+        best = self.repairs[0]
+        return self.is_rough or best.blind or replace(best, scores=None) != Repair()
 
     @property
     def exact(self) -> Repair | None:
@@ -99,11 +106,11 @@ class _Trials:
             fitted = unless_it_fails(partial(with_readout, oracle, self.whole))
             if fitted and self._ranked([best, fitted])[0] == fitted:
                 best, errors = fitted, slope_error(oracle.repaired(fitted), self.threat, self.rows)
-        if errors.nanmedian() > ROUGH:
+        if is_rough := bool(errors.nanmedian() > ROUGH):
             pixel = float((self.threat.random_corner(oracle.generator) - x).abs().flatten(1).amax(1).median())
             best = self._ranked([best, *(replace(best, jitter=share * pixel) for share in _JITTERS)])[0]
         others = [repair for repair in others if best.remedies or repair.changes_values]
-        return Selection((replace(best, blind=_is_blind(errors)), *others), found)
+        return Selection((replace(best, blind=_is_blind(errors)), *others), found, is_rough)
 
     def _ranked(self, repairs: list[Repair]) -> list[Repair]:
         """The fastest, and those that are nearly as fast. A later one must be clearly faster to come first.

@@ -56,7 +56,7 @@ def _umap(array: np.ndarray) -> np.ndarray:
     import numba
     from sklearn.neighbors import NearestNeighbors
 
-    log.info("Loading UMAP. The first use after an install compiles it, which takes about half a minute.")
+    log.info("Loading UMAP. The first use after an install compiles it, which takes up to a minute.")
     with warnings.catch_warnings(), ExitStack() as restore:
         # Numba shares OpenMP with PyTorch, and raises its thread count, on which later results depend.
         restore.callback(torch.set_num_threads, torch.get_num_threads())

@@ -37,6 +37,7 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
         context = replace(context, holds_back=True)
         schedule = schedule if repairs[0].blind else schedule.for_noise()
         repairs.sort(key=lambda repair: repair is not selection.exact)  # which gets the judge's few chances first
+    schedule = schedule.for_approximate_gradients() if selection.is_approximate else schedule
     for repair in repairs:
         state = SearchState(replace(context, oracle=context.oracle.repaired(repair)))
         rows, before = context.rows[context.judge.level > 0], context.judge.level.clone()

@@ -59,6 +59,14 @@ class Schedule:
     """The runs, and the steps of each, of the search for the smallest example."""
     places: int = 1024
     """About how many places of a patch are tried at first."""
+    fills_batches: bool = True
+    """Whether a pilot of gradient runs is made as wide as a whole batch."""
+
+    def for_approximate_gradients(self) -> "Schedule":
+        """With a repair or on a rough surface, gains come from long runs and many turns, not from copies."""
+        doubled = ("scout", "targeted", "shrink", "restart", "square", "polish", "budget")
+        longer = {name: 2 * getattr(self, name) for name in doubled}
+        return replace(self, **longer, patience=self.patience + 1, fills_batches=False)
 
     def for_noise(self) -> "Schedule":
         """Against a defence's strong noise, Square only fits the few draws that it sees. Long runs average it out."""
@@ -149,13 +157,14 @@ class BudgetScheduler:
         gaps, order = gap(items).sort(stable=True)
         order = order[gaps < torch.inf]
         items, rows, gaps, n = items[order], rows[order], gaps[: len(order)], int(state.is_unbroken(self.rows).sum())
-        least = math.ceil(self._batch / (copies or phases.AT_ONCE[1]))
+        batch = _SMALLEST_BATCH if copies and not schedule.fills_batches else self._batch
+        least = math.ceil(batch / (copies or phases.AT_ONCE[1]))
         count = max(least, math.ceil(schedule.pilot * n / 2**turn * bool(copies)))
         allowed = max(count, math.ceil(_WIDEST * n / _GROWTH**turn))
         reach, count = 0.0, count * (self._counter.passes < self._end or (turn == 0 and schedule.budget > 0))
         while count > 0 and len(items):
             wave, before = items[:count], int(state.is_unbroken(self.rows).sum())
-            run(state, wave.repeat(copies)[: max(len(wave), self._batch)] if copies else wave, length)
+            run(state, wave.repeat(copies)[: max(len(wave), batch)] if copies else wave, length)
             broken = before - int(state.is_unbroken(self.rows).sum())
             gains = (gaps[:count] - gap(wave)).nan_to_num(0.0, posinf=0.0)
             reach = max(reach, schedule.slack * float(gains.max()))
