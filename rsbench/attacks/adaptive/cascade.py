@@ -35,8 +35,8 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
     repairs = [*selection.repairs]
     if context.oracle.model.random and context.oracle.model.is_external:
         context = replace(context, holds_back=True)
-        schedule = schedule if repairs[0].blind else schedule.for_noise()
         repairs.sort(key=lambda repair: repair is not selection.exact)  # which gets the judge's few chances first
+    schedule = schedule.for_noise() if context.oracle.model.random and not repairs[0].blind else schedule
     schedule = schedule.for_approximate_gradients() if selection.is_approximate else schedule
     for repair in repairs:
         state = SearchState(replace(context, oracle=context.oracle.repaired(repair)))

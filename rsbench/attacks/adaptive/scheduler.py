@@ -69,7 +69,7 @@ class Schedule:
         return replace(self, **longer, patience=self.patience + 1, fills_batches=False)
 
     def for_noise(self) -> "Schedule":
-        """Against a defence's strong noise, Square only fits the few draws that it sees. Long runs average it out."""
+        """On a random model, Square only fits the few draws that it sees. Long runs average it out."""
         longer = {"untargeted": 3 * self.untargeted, "restart": 2 * self.restart, "polish": 4 * self.polish}
         return replace(self, **longer, square=0, shrink=0, reward=self.reward // 2)  # type: ignore[arg-type]
 
