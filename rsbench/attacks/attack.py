@@ -42,6 +42,8 @@ class Attack:
     goal: Goal = MISCLASSIFICATION
     stands_alone: bool = False
     """Whether each ε is reported by itself, as papers do. Otherwise a break carries up the grid."""
+    descends: bool = False
+    """Whether it goes down the grid, so that every sample that survives some ε costs it in full."""
     needs_surrogate: bool = False
     version: str = "1"
     """Change this when a change of code makes stored results stale."""

@@ -62,8 +62,8 @@ class Judge:
         """[B, len(columns)] bool: where a point beats all that was known within its ε."""
         if not self.model.model.random:
             return self.check(rows, points, levels, columns)
-        won, checked = rows.new_zeros(len(rows), len(columns)).bool(), self.chances(rows, levels, columns[0]).nonzero()
-        won[checked[:, 0]] = self.check(*(part[checked[:, 0]] for part in (rows, points.to(self.x), levels)), columns)
+        won, at = rows.new_zeros(len(rows), len(columns)).bool(), self.chances(rows, levels, columns[0]).nonzero()[:, 0]
+        won[at] = self.check(rows[at], points.to(self.x)[at], levels[at], columns)
         return won
 
     def check(self, rows: Tensor, points: Tensor, levels: Tensor, columns: Sequence[int] = (0,)) -> Tensor:

@@ -46,7 +46,13 @@ _OURS = (
     _Aimable("pgd", pgd, "PGD on the cross-entropy, from a random start", _stepped, ("steps",)),
     _Aimable("margin", margin, "PGD on the margin of scores that do not saturate", _stepped, ("steps",), any_goal=True),
     _Aimable(
-        "square", square, "Black-box random search", lambda config, _: config.queries, ("queries",), any_goal=True
+        "square",
+        square,
+        "Black-box random search",
+        lambda config, _: config.queries,
+        ("queries",),
+        any_goal=True,
+        descends=True,
     ),
     _Aimable("transfer", transfer, "Examples made on a surrogate model", _stepped, ("steps",), needs_surrogate=True),
     _Aimable("noise", noise, "Random corners of the ball", lambda _, grid: CORNERS * len(grid), any_goal=True),
@@ -56,6 +62,7 @@ _OURS = (
         "Gradient and black-box search in turn; the strongest",
         adaptive_passes,
         ("effort",),
+        descends=True,
         revision=_adaptive_revision,
     ),
 )

@@ -86,8 +86,8 @@ def square_search(
                 left = hopeful.nonzero()[:, 0] if left is None else left[hopeful[left]]
             earlier, fastest = best_score, best.new_zeros(())
         if left is not None:
-            parts = rows, threat, base, best, best_score, earlier, is_new
-            rows, threat, base, best, best_score, earlier, is_new = (part[left] for part in parts)
+            threat, parts = threat[left], (rows, base, best, best_score, earlier, is_new)
+            rows, base, best, best_score, earlier, is_new = (part[left] for part in parts)
             if not len(rows):
                 return
 

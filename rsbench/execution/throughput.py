@@ -38,6 +38,7 @@ class Throughput:
     right: float
     unbroken: float
     """The share of the images that a linear guess leaves unbroken, as a mean over the ε."""
+    unbroken_at_first: float
 
 
 @dataclass
@@ -113,10 +114,12 @@ def measure_throughput(
         with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
             replace(oracle, batcher=Batcher(1)).query(x[:1], rows[:1], MISCLASSIFICATION.loss)
     (margin, scores, gradient), passes, (right, unbroken) = responses[count], 2 * oracle.draws_per_query, _UNTRAINED
+    at_first = right
     if is_trained and grid:
         slope = (gradient * grid.around(x[:count]).steepest(gradient, x[:count])).flatten(1).sum(1)
         distance = (-rival_margin(scores, labels[:count]) / slope).nan_to_num(0.0).cpu()
         right = float((margin < 0).float().mean())
-        unbroken = float((distance[:, None] > torch.tensor([*map(float, grid.eps)])).float().mean())
+        shares = (distance[:, None] > torch.tensor([*map(float, grid.eps)])).float().mean(0)
+        unbroken, at_first = float(shares.mean()), float(shares[0])
     weights = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
-    return Throughput(each / passes, call / passes, weights, sum(kept), right, unbroken)
+    return Throughput(each / passes, call / passes, weights, sum(kept), right, unbroken, at_first)

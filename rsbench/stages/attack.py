@@ -221,7 +221,8 @@ def estimate_attacks(runner: AttackRunner, attacks: Sequence[Attack], workload: 
                 continue
             counted.add((attack.name, *work))
             stops_early = not (attack.stands_alone or attack.needs_surrogate or attack.name == "noise")
-            share, n = max(speed.unbroken, _LEAST_SHARE * speed.right) if stops_early else speed.right, len(shard.split)
+            unbroken = speed.unbroken_at_first if attack.descends else speed.unbroken
+            share, n = max(unbroken, _LEAST_SHARE * speed.right) if stops_early else speed.right, len(shard.split)
             workload.add(attack.passes(runner.config, runner.positive), n, share)
             workload.witnesses += n * speed.right if runner.settings.save_adversarial else min(n, FEW_WITNESSES)
             count += 1

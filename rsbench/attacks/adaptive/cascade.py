@@ -21,7 +21,10 @@ _STRIDE = 4  # a descent skips this part of the levels left: a try that fails co
 
 
 def adaptive_passes(config: AttackConfig, grid: ThreatGrid) -> float:
-    return {"quick": 90, "standard": 300, "thorough": 2400}[config.effort] * grid.norm.cost
+    """A grid costs up to twice one ε."""
+    return (
+        {"quick": 60, "standard": 150, "thorough": 1400}[config.effort] * grid.norm.cost * (2 - 1 / max(1, len(grid)))
+    )
 
 
 def adaptive(context: AttackContext, schedule: Schedule | None = None, selection: Selection | None = None) -> None:

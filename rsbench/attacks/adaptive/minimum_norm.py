@@ -110,8 +110,8 @@ class MinimumNorm:
             if step % _JUDGED_EVERY == _JUDGED_EVERY - 1:
                 context.flush()
                 if len(left := (context.judge.level[rows] > 0).nonzero()[:, 0]) < len(rows):
-                    parts = rows, runs, threat, offsets, mean, square, weights, first, l1_share
-                    rows, runs, threat, offsets, mean, square, weights, first, l1_share = (one[left] for one in parts)
+                    threat, parts = threat[left], (rows, runs, offsets, mean, square, weights, first, l1_share)
+                    rows, runs, offsets, mean, square, weights, first, l1_share = (one[left] for one in parts)
                 if not len(rows):
                     break
         context.flush()
