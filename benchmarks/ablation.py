@@ -14,7 +14,6 @@ CASES = (
     Case("cifar10_adversarial_half_masked", "linf", "8/255", 200),
 )
 FIRST_IMAGE = 2000
-SEEDS = (0, 1)
 PHASES = ("scout", "probe", "targeted", "shrink", "restart", "square", "polish")
 
 
@@ -29,9 +28,8 @@ if __name__ == "__main__":
     for case in CASES:
         module, x, y = harness.load(flags, case.network, case.n, FIRST_IMAGE)
         for name, schedule in schedules().items():
-            for seed in SEEDS[: 1 if name == "thorough" else None]:
-                outcome = harness.cascade(module, x, y, case, seed, schedule, repair=False)
-                found = {"survivors": int((~outcome.broken).sum()), "passes": outcome.judge.counter.passes}
-                rows.append(case._asdict() | {"schedule": name, "seed": seed} | found)
-                print(*rows[-1].values(), flush=True)
+            outcome = harness.cascade(module, x, y, case, 0, schedule, repair=False)
+            found = {"survivors": int((~outcome.broken).sum()), "passes": outcome.judge.counter.passes}
+            rows.append(case._asdict() | {"schedule": name} | found)
+            print(*rows[-1].values(), flush=True)
     harness.report(flags, "ablation", rows)

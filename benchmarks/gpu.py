@@ -40,7 +40,7 @@ FULL = Sizes("resnet18", 250_000, 500, 2_560, (128, 512, 2048))
 SMALL = Sizes("strided-cnn", 10_000, 20, 256, (128,))
 
 
-def timed(device, work, *arguments, **keywords):
+def timed(device, work, /, *arguments, **keywords):
     started = time.perf_counter()
     result = work(*arguments, **keywords)
     if device.type != "cpu":

@@ -15,6 +15,7 @@ from rsbench.attacks.ascent import cosine, projected_ascent
 from rsbench.attacks.best import Best
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import Response
+from rsbench.attacks.soft_relu import narrowing
 
 _VALUES_AT_ONCE, _MOST_VALUES = 2**23, 2**25  # of all candidates; the second limits the places of a large image
 _NEIGHBOURS = torch.cartesian_prod(*[torch.tensor([0, -1, 1])] * 2)
@@ -84,7 +85,7 @@ def _ascend(
     loss: losses.Loss = MISCLASSIFICATION.loss
     if rivals is not None:
         loss = losses.towards(rivals.flatten(), oracle.labels, state.margins.shape[1])
-    plan = [*cosine(loss, steps, 1.0 if steps < _LAST_STEPS else 0.5), (None, 0.0)]
+    plan = [*narrowing(cosine(loss, steps, 1.0 if steps < _LAST_STEPS else 0.5), threat.softness), (None, 0.0)]
     projected_ascent(oracle, threat, torch.arange(n * count, device=points.device), points, plan, observe)
     context.flush()
     left = state.is_unbroken(given.rows)
