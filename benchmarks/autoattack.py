@@ -124,5 +124,7 @@ if __name__ == "__main__":
         if not kept.exists():
             kept.write_text(json.dumps(measure(flags, case)))
         measured[case] = json.loads(kept.read_text())
-        harness.report(flags, "autoattack", [row for found in measured.values() for row in found["rows"]])
+        table = pd.DataFrame(row for found in measured.values() for row in found["rows"]).astype(object)
+        table.loc[table["attack"].str.contains(" at "), "fewer_passes":] = ""  # AutoAttack ran at another ε
+        harness.report(flags, "autoattack", table)
         (flags.out / "autoattack.png").write_bytes(figure(measured))

@@ -86,7 +86,7 @@ def test_more_effort_spends_more_and_finds_no_less(net, digits):
 @pytest.mark.usefixtures("unrepaired")
 def test_a_budget_that_ends_while_samples_still_break_is_reported(net, digits, monkeypatch):
     masked = Around(net, before=torch.Tensor.detach)
-    monkeypatch.setitem(SCHEDULES, "quick", replace(SCHEDULES["standard"], budget=120, reward=0, probe=1))
+    monkeypatch.setitem(SCHEDULES, "quick", replace(SCHEDULES["standard"], budget=30, reward=0, probe=1))
     assert "still breaking" in " ".join(adaptive(masked, *digits, "0.1", effort="quick").notes)
     assert "still breaking" not in " ".join(adaptive(net, *digits, "0.1").notes)
 
