@@ -5,7 +5,6 @@ On a CPU it is scaled down to a check that everything runs. A peer that is not i
 
 import tempfile
 import time
-from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +17,6 @@ from harness import Case
 import rsbench
 from rsbench.attacks.fuse import fused
 from rsbench.core.compute import full_precision, resolve_device
-from rsbench.core.grid import parse_grid
 from rsbench.data.dataset import as_pixels
 from rsbench.models.registry import COMPETITORS
 
@@ -76,7 +74,7 @@ def sweep(module, x, y, batches):
 
     about = {"job": f"PGD over {pgd_sweep.GRID}", "images": len(x)}
     results, seconds = timed(x.device, rsbench.evaluate, module, x, y, pgd_sweep.GRID, attack="pgd")
-    left = results.accuracy.query("attack == 'pgd'")["correct"].iloc[len(parse_grid(pgd_sweep.GRID)) - 1]
+    left = results.accuracy.query("attack == 'pgd'")["correct"].iloc[-1]
     yield about | {"tool": "rsbench", "seconds": seconds, "survivors": left}
     for batch in batches[:2] if find_spec("torchattacks") else ():
         correct, seconds = timed(x.device, pgd_sweep.sweep, pgd_sweep.by_torchattacks, module, x, y, batch)
@@ -88,11 +86,10 @@ def precisions(model, x, batches):
     proposer = fused(model, x[:4])
 
     def signs(points, precision, repeats):
-        with full_precision(x.device), ExitStack() as stack:
+        with full_precision(x.device), torch.autocast(x.device.type, torch.bfloat16, enabled=precision == "bfloat16"):
             if precision == "TF32":
                 torch.backends.cudnn.allow_tf32 = True
                 torch.set_float32_matmul_precision("high")
-            stack.enter_context(torch.autocast(x.device.type, torch.bfloat16, enabled=precision == "bfloat16"))
             return [torch.autograd.grad(proposer(points)[:, 0].sum(), points)[0] for _ in range(repeats)][-1].sign()
 
     for batch in batches:
