@@ -5,8 +5,9 @@ from functools import partial
 import torch
 
 from rsbench.attacks import losses
-from rsbench.attacks.ascent import projected_ascent
+from rsbench.attacks.ascent import Observer, projected_ascent
 from rsbench.attacks.context import AttackContext
+from rsbench.attacks.observers import BestOfSeveral, GivingUp
 
 CORNERS = 10
 _TRIED_EVERY = 16  # queries: on a random model, a success is first tried with many draws, which is cheaper in bulk
@@ -28,8 +29,12 @@ def square(context: AttackContext) -> None:
 
     Once so few are left that all their smaller ε make no more runs than the first did, those go side by side.
     """
-    rows, every = context.rows, _TRIED_EVERY if context.oracle.model.random else 1
-    search = partial(context.search, queries=context.config.queries, gives_up=True, every=every)
+    rows, queries, every = context.rows, context.config.queries, _TRIED_EVERY if context.oracle.model.random else 1
+
+    def through(observe: Observer) -> Observer:
+        return BestOfSeveral(GivingUp(observe, queries, every), queries, every)
+
+    search = partial(context.search, queries=queries, through=through)
     for level in reversed(range(len(context.grid))):
         if level and len(rows) * (level + 1) <= len(context.rows):
             levels = torch.arange(level + 1, device=rows.device).repeat(len(rows))

@@ -72,8 +72,7 @@ class AttackContext:
 
         With ``side_by_side``, a row may come several times, and the losses number the runs instead of the samples.
         """
-        threat, observe = self.threat(rows, levels), self._observer(rows, levels, see, side_by_side)
-        oracle, runs = (self.oracle.of(rows), _numbers(rows)) if side_by_side else (self.oracle, rows)
+        threat, (oracle, runs, observe) = self.threat(rows, levels), self._runs(rows, levels, see, side_by_side)
         projected_ascent(oracle, threat, runs, threat.project(start), [*steps, (None, 0.0)], observe)
         self.flush()
 
@@ -86,16 +85,22 @@ class AttackContext:
         span: tuple[float, float] = WHOLE,
         see: Callback | None = None,
         side_by_side: bool = False,
+        through: Callable[[Observer], Observer] = lambda observe: observe,
         **variant: Any,
     ) -> None:
-        """Square Attack that offers every improvement."""
-        threat, observe = self.threat(rows, levels), self._observer(rows, levels, see, side_by_side)
-        oracle, runs = (self.oracle.of(rows), _numbers(rows)) if side_by_side else (self.oracle, rows)
-        square_search(oracle, threat, runs, start, queries, span, observe, **variant)
+        """Square Attack that offers every improvement. ``through`` wraps the observer that does so."""
+        threat, (oracle, runs, observe) = self.threat(rows, levels), self._runs(rows, levels, see, side_by_side)
+        square_search(oracle, threat, runs, start, queries, span, through(observe), **variant)
         self.flush()
 
-    def _observer(self, rows: Tensor, levels: Tensor, see: Callback | None, side_by_side: bool) -> Observer:
-        if not side_by_side:
+    def _runs(
+        self, rows: Tensor, levels: Tensor, see: Callback | None, side_by_side: bool
+    ) -> tuple[ModelOracle, Tensor, Observer]:
+        """The oracle, the numbers by which it knows the runs, and an observer that offers their points."""
+        if side_by_side:
+            oracle, numbers = self.oracle.of(rows), torch.arange(len(rows), device=rows.device)
+        else:
+            oracle, numbers = self.oracle, rows
             rows, levels = self.rows, torch.zeros_like(self.rows).index_put_((rows,), levels)
 
         def observe(runs: Tensor, points: Tensor, response: Response) -> Tensor | None:
@@ -103,7 +108,7 @@ class AttackContext:
                 see(rows[runs], points, response)
             return self.offer(rows[runs], points, levels[runs], response.margin)
 
-        return observe
+        return oracle, numbers, observe
 
     def offer(self, rows: Tensor, points: Tensor, levels: Tensor, margin: Tensor) -> Tensor | None:
         """Collect the points whose ``margin`` says that they succeed, and submit them in bulk. Gives the places of
@@ -152,7 +157,3 @@ class AttackContext:
         points, levels, _ = self._waiting.tables
         self._waiting.values.index_fill_(0, rows, -torch.inf)
         self.judge.check(rows, points[rows], levels[rows])
-
-
-def _numbers(rows: Tensor) -> Tensor:
-    return torch.arange(len(rows), device=rows.device)

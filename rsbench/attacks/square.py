@@ -16,8 +16,6 @@ FIRST_SHARE = 0.8  # of the image, covered by the first squares
 _HALVINGS = tuple(query / 10_000 for query in (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000))
 # Parts of that schedule. The largest squares would only undo a good start.
 WHOLE, PROBE, FROM_A_START = (0.0, 1.0), (0.0, 0.05), (0.005, 1.0)
-_STRETCHES, _SHORTEST_STRETCH = 8, 50  # of queries, over which a pace is measured
-_FEWEST_COMPARED = 32
 
 
 def square_search(
@@ -31,15 +29,11 @@ def square_search(
     score: Callable[[Response, Tensor], Tensor] = lambda response, _: response.margin.nan_to_num(-torch.inf, torch.inf),
     step: Callable[[Threat, Tensor, int, torch.Generator], Tensor] | None = None,
     at_once: int = 1,
-    gives_up: bool = False,
-    every: int = 1,
 ) -> None:
     """Raise ``score(response, rows)``. The observer sees a margin of −inf for a trial that was no improvement.
 
     ``step`` takes the place of the threat's `square_step`. With several trials ``at_once``, the first is the point that
-    the others vary, and the next such point has all the changes that helped. If it ``gives_up``, a sample leaves once
-    it could not reach a score of 0 even at the pace of the sample that has lately gained most. With ``every`` above
-    1, the score is the margin, and the observer sees only the best point of so many queries.
+    the others vary, and the next such point has all the changes that helped.
     """
     if not len(rows):
         return
@@ -48,8 +42,7 @@ def square_search(
     best = threat.square_start(oracle.generator) if start is None else threat.project(threat.as_images(start))
     best_score = torch.full_like(rows, -torch.inf, dtype=best.dtype)
     draws = oracle.fresh_draws()  # the same throughout, or noise would swamp the comparisons
-    base, vary, is_new = best, step or type(threat).square_step, rows < 0
-    stretch, earlier, fastest = max(_SHORTEST_STRETCH, queries // _STRETCHES), best_score, best.new_zeros(())
+    base, vary = best, step or type(threat).square_step
     for query in range(queries):
         side = _side(span[0] + (span[1] - span[0]) * query / queries, *best.shape[2:])
         kept = [base] * (at_once > 1 or not query)
@@ -58,9 +51,8 @@ def square_search(
         response = oracle.query(points, these, draws=draws)
         values, margin = score(response, these).view(at_once, -1), response.margin
         better = values >= best_score  # taking equal scores lets it cross a plateau
-        if every == 1:
-            margin = margin.where(better.flatten() | margin.isinf(), -torch.inf)
-            left = observe(these, points, response._replace(margin=margin))
+        margin = margin.where(better.flatten() | margin.isinf(), -torch.inf)
+        left = observe(these, points, response._replace(margin=margin))
         top, improved = values.max(0), per_sample(better.any(0), best)
         leader = trials[top.indices, torch.arange(len(rows), device=rows.device)] if at_once > 1 else trials[0]
         best, best_score = leader.where(improved, best), top.values.fmax(best_score)
@@ -69,25 +61,9 @@ def square_search(
             base = threat.project(base + changes.sum(0)).where(improved, best)
         else:
             base = best
-        if every > 1:
-            left, is_new = None, is_new | better.any(0)
-            if query % every == 0 or query == queries - 1:
-                left = observe(
-                    rows, best.view(-1, *shape), response._replace(margin=best_score.where(is_new, -torch.inf))
-                )
-                is_new = rows < 0
-        elif left is not None:
-            left = left[: len(left) // at_once]
-        if gives_up and (left is not None or query % stretch == stretch - 1):
-            fastest = fastest.maximum((best_score - earlier).nan_to_num(torch.inf, torch.inf).amax())
-        if gives_up and query % stretch == stretch - 1:
-            if fastest > 0 and len(rows) >= _FEWEST_COMPARED:
-                hopeful = best_score + fastest * (queries - query) / stretch >= 0
-                left = hopeful.nonzero()[:, 0] if left is None else left[hopeful[left]]
-            earlier, fastest = best_score, best.new_zeros(())
         if left is not None:
-            threat, parts = threat[left], (rows, base, best, best_score, earlier, is_new)
-            rows, base, best, best_score, earlier, is_new = (part[left] for part in parts)
+            left = left[: len(left) // at_once]
+            threat, rows, base, best, best_score = threat[left], rows[left], base[left], best[left], best_score[left]
             if not len(rows):
                 return
 

@@ -61,7 +61,7 @@ def test_noise_from_the_table_is_uniform_and_differs_between_samples():
 
 def test_square_gives_up_only_on_samples_that_are_out_of_reach(net, digits, monkeypatch):
     found = rsbench.evaluate(net, *digits, "0.05", attack="square", queries=400)
-    monkeypatch.setattr("rsbench.attacks.square._FEWEST_COMPARED", 1000)
+    monkeypatch.setattr("rsbench.attacks.observers._FEWEST_COMPARED", 1000)
     every_query = rsbench.evaluate(net, *digits, "0.05", attack="square", queries=400)
     assert correct(found) == pytest.approx(correct(every_query), abs=1)
     assert passes(found, "square") < 0.7 * passes(every_query, "square")
