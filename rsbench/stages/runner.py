@@ -186,7 +186,7 @@ class AttackRunner:
         watch.judge = None  # the two refer to each other, which would keep the shard's tensors until a full collection
         flags = {name: int(raised.sum()) for name, raised in result.judge.counter.flags.items()}
         card = {name: value + (spent.card[name] if spent else 0) for name, value in result.cost.items()}
-        card |= {"flags": flags, "device": x.device.type, "batch_size": self.context.batcher.size}
+        card |= {"flags": flags, "device": x.device.type, "batch_size": self.context.batcher.size_for(x)}
         found = card, rows, result.broken, result.judge.witnesses[:, 0]
         self.file(
             shard, so_far if stop else about, *found, keeps_all=bool(stop or spent), targets=attack.goal.target_classes
