@@ -40,7 +40,8 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
         context = replace(context, holds_back=True)
         repairs.sort(key=lambda repair: repair is not selection.exact)  # which gets the judge's few chances first
     schedule = schedule.for_noise() if context.oracle.model.random and not repairs[0].blind else schedule
-    schedule = schedule.for_approximate_gradients() if selection.is_approximate else schedule
+    if selection.is_approximate or context.grid.norm.is_discrete:
+        schedule = schedule.for_approximate_gradients()
     for repair in repairs:
         state = SearchState(replace(context, oracle=context.oracle.repaired(repair)))
         rows, before = context.rows[context.judge.level > 0], context.judge.level.clone()

@@ -33,15 +33,19 @@ _UNTARGETED = 2  # runs
 
 class MinimumNorm:
     def __init__(self, state: SearchState, runs: int, steps: int) -> None:
-        self.state, self.context, self.runs = state, state.context, runs
-        self.steps = math.ceil(steps * self.context.grid.norm.run_length)
+        self.state, self.context, norm = state, state.context, state.context.grid.norm
+        self.runs = runs + (norm.laps - 1) * max(0, runs - _UNTARGETED)
+        self.steps = math.ceil(steps * norm.run_length)
         self.smallest = Best(self.context.x)
         """Its values are the sizes, negated."""
-        self._done = torch.zeros(runs, len(state.level), dtype=torch.bool, device=state.level.device)
+        self._done = torch.zeros(self.runs, len(state.level), dtype=torch.bool, device=state.level.device)
         self._rivals = self.context.labels.new_zeros(state.promising_rivals().shape)
 
     def search(self, rows: Tensor) -> None:
-        """Two runs for each wave of survivors, while any comes near its ε. Those that do get one for each rival."""
+        """Two runs for each wave of survivors, while any comes near its ε. Those that do get one for each rival.
+
+        Each further lap ranks the rivals anew. Laps alternate between exact ReLUs and soft ones, and end with soft.
+        """
         state, rows = self.state, self.state.unbroken(rows)
         if not (self.context.grid.norm.near and self.runs and len(rows)):
             return
@@ -54,14 +58,20 @@ class MinimumNorm:
             if not self._is_near(wave).any():
                 break
         number, end = _UNTARGETED, min(self.runs, _UNTARGETED + len(self._rivals) * len(self.context.grid.norm.starts))
+        last_lap = (end - 1 - _UNTARGETED) // len(self._rivals)
         while number < end and len(near := state.unbroken(rows[self._is_near(rows)])):
-            self._run(range(number, number := min(end, number + math.ceil(state.batch / len(near)))), near)
+            lap, rank = divmod(number - _UNTARGETED, len(self._rivals))
+            if lap and not rank:
+                self._rivals[:, near] = state.promising_rivals()[:, near]
+            count = min(end - number, len(self._rivals) - rank, math.ceil(state.batch / len(near)))
+            is_exact = (last_lap - lap) % 2 == 1
+            self._run(range(number, number := number + count), near, lap, 0.0 if is_exact else _SOFTNESS)
 
     def _is_near(self, rows: Tensor) -> Tensor:
         threat = self.context.threat(rows, self.state.level[rows])
         return -self.smallest.values[rows] < threat.near * threat.radius.flatten()
 
-    def _run(self, numbers: range, rows: Tensor) -> None:
+    def _run(self, numbers: range, rows: Tensor, lap: int = 0, softness: float = _SOFTNESS) -> None:
         """These runs of each row, side by side, unless it has had them."""
         state, before = self.state, self.smallest.values[rows]
         runs, places = (~self._done[numbers.start : numbers.stop, rows] & state.is_unbroken(rows)).nonzero().T
@@ -71,10 +81,11 @@ class MinimumNorm:
         runs, own, starts = runs + numbers.start, rows[places], self.context.grid.norm.starts
         loss: losses.Loss = MISCLASSIFICATION.loss
         if numbers.start:
-            laps, ranks = (runs - _UNTARGETED) // len(self._rivals), (runs - _UNTARGETED) % len(self._rivals)
+            ranks = (runs - _UNTARGETED) % len(self._rivals)
             loss = losses.towards(self._rivals[ranks, own], self.context.labels[own], state.margins.shape[1])
-            runs = _UNTARGETED + ranks + laps
-        self._descend(own, loss, constants(starts, self.context.x.dtype, rows.device)[runs % len(starts)])
+            runs = _UNTARGETED + ranks + lap
+        chosen = constants(starts, self.context.x.dtype, rows.device)[runs % len(starts)]
+        self._descend(own, loss, chosen, softness)
         self._refine(rows[self.smallest.values[rows] > before])
 
     def _refine(self, rows: Tensor) -> None:
@@ -82,14 +93,14 @@ class MinimumNorm:
         rows = rows[self.state.is_unbroken(rows) & self._is_near(rows)]
         phases.refine(self.state, rows, math.ceil(_POLISH * self.steps), self.smallest.tables[0][rows])
 
-    def _descend(self, rows: Tensor, loss: losses.Loss, starts: Tensor) -> None:
+    def _descend(self, rows: Tensor, loss: losses.Loss, starts: Tensor, softness: float) -> None:
         """``starts`` [B, 3] are each run's of `Threat.starts`."""
         context, grid, oracle = self.context, self.context.grid, self.context.oracle.of(rows)
         threat, runs = context.threat(rows, self.state.level[rows]), torch.arange(len(rows), device=rows.device)
         offsets, mean, square = (torch.zeros_like(threat.origin) for _ in range(3))
         weights, first, l1_share = (per_sample(part.contiguous(), offsets) for part in starts.T)
         shares = [start[2] for start in threat.starts]
-        for step, (own, size) in enumerate(narrowing(cosine(loss, self.steps), _SOFTNESS, 1.0)):
+        for step, (own, size) in enumerate(narrowing(cosine(loss, self.steps), softness, 1.0)):
             points = (threat.origin + offsets).clamp_(*threat.limits)
             offsets, response = points - threat.origin, oracle.query(points, runs, own)
             sizes, wrong, progress = threat.distance(offsets), response.margin >= 0, step / self.steps

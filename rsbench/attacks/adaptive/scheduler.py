@@ -63,7 +63,7 @@ class Schedule:
     """Whether a pilot of gradient runs is made as wide as a whole batch."""
 
     def for_approximate_gradients(self) -> "Schedule":
-        """With a repair or on a rough surface, gains come from long runs and many turns, not from copies."""
+        """With a repair, in L0 or on a rough surface, gains come from long runs and many turns, not from copies."""
         doubled = ("scout", "targeted", "shrink", "restart", "square", "polish", "budget")
         longer = {name: 2 * getattr(self, name) for name in doubled}
         return replace(self, **longer, patience=self.patience + 1, fills_batches=False)
@@ -104,7 +104,7 @@ class BudgetScheduler:
         self._draws = state.context.oracle.draws_per_query
         self._batch = state.batch
         if state.has_many_rivals:  # ranking them has been paid for, so a few survivors get fewer runs on top
-            self._batch = min(state.batch, max(_SMALLEST_BATCH, 2 * len(self.rows)))
+            self._batch = min(state.batch, max(_SMALLEST_BATCH, len(self.rows)))
         shares = max(len(self.rows), _SMALLEST_BUDGET) + _MASKED_SHARES * int(state.masked[self.rows].sum())
         self._half = self._draws * schedule.budget * shares // 2  # the targeted runs get no more
         self._end = self._counter.passes + self._half

@@ -41,10 +41,14 @@ class Threat(ABC):
     """Of the runs of ``adaptive``, in ε."""
     softness: ClassVar[float] = 0.25
     """The width of their soft ReLUs. Where a few features can change by much, units far from their kink matter."""
+    is_discrete: ClassVar[bool] = False
+    """Whether the choice of features is what counts, so that a gradient is only a rough guide."""
     near: ClassVar[float] = 0.0
     """If above 0, ``adaptive`` seeks each sample's smallest example, and keeps on where that is under so many ε."""
+    laps: ClassVar[int] = 1
+    """How often that search makes the schedule's runs towards rivals."""
     run_length: ClassVar[float] = 1.0
-    """Of that search's runs, over the schedule's."""
+    """Of its runs, over the schedule's."""
     starts: ClassVar[tuple[tuple[float, float, float], ...]] = (
         (1e-5, 0.7, 1),
         (0.1, 0.3, 1),
