@@ -1,5 +1,7 @@
 """Observers that wrap another, to make a long Square Attack cheaper. Both need one trial of each run in a query."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from rsbench.attacks.ascent import Observer
 from rsbench.attacks.oracle import Response
 from rsbench.attacks.threats.base import per_sample
 
-_STRETCHES, _SHORTEST_STRETCH = 8, 50  # of queries, over which a pace is measured
+_STRETCHES, _SHORTEST_STRETCH = 16, 30  # of queries, over which a pace is measured
 _FEWEST_COMPARED = 32
 
 
@@ -32,12 +34,13 @@ class BestOfSeveral:
 class GivingUp:
     """A run leaves once it could not succeed even at the pace of the run that has lately gained most.
 
+    Random search gains about as the logarithm of its queries, so that pace is taken to fall as 1/queries.
     It is called once in ``every`` queries.
     """
 
     def __init__(self, observe: Observer, queries: int, every: int = 1) -> None:
-        self._observe, self._calls, self._called = observe, queries // every, 0
-        self._stretch = max(_SHORTEST_STRETCH, queries // _STRETCHES) // every
+        self._observe, self._calls, self._called = observe, math.ceil(queries / every), 0
+        self._stretch = math.ceil(max(_SHORTEST_STRETCH, queries // _STRETCHES) / every)
 
     def __call__(self, runs: Tensor, points: Tensor, response: Response) -> Tensor | None:
         left, margin = self._observe(runs, points, response), response.margin
@@ -49,8 +52,9 @@ class GivingUp:
             gains = (self._best - self._earlier).nan_to_num(torch.inf, torch.inf)
             self._fastest = self._fastest.maximum(gains.amax())
         if is_due:
-            if self._fastest > 0 and len(runs) >= _FEWEST_COMPARED:
-                hopeful = self._best + self._fastest * (self._calls - self._called) / self._stretch >= 0
+            if self._called < self._calls and self._fastest > 0 and len(runs) >= _FEWEST_COMPARED:
+                stretches = self._called / self._stretch * math.log(self._calls / self._called)
+                hopeful = self._best + self._fastest * stretches >= 0
                 left = hopeful.nonzero()[:, 0] if left is None else left[hopeful[left]]
             self._earlier, self._fastest = self._best, margin.new_zeros(())
         if left is not None:
