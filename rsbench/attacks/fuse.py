@@ -6,16 +6,30 @@ The choice follows rules and checks, never a stopwatch, so that a run gives the 
 import copy
 import logging
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_weights
+from torch.overrides import TorchFunctionMode
 
 from rsbench.core.classifier import Classifier
 
 log = logging.getLogger(__name__)
 _DRAWS = (1,)
 _AGREEMENT = 1e-3  # relative; rounding stays far below this, and a wrong fold far above
+_LARGE_LAYER = 2**16  # weights; below this, the conversions cost more than they gain
+
+
+class OneDnnDense(TorchFunctionMode):
+    """Large dense layers run in oneDNN. MKL, which PyTorch would take, is half as fast on AMD processors."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and args[1].numel() >= _LARGE_LAYER and args[0].dtype == torch.float32:
+            return func(args[0].to_mkldnn(), *args[1:]).to_dense()
+        return func(*args, **kwargs or {})
 
 
 def fused(model: Classifier, probe: Tensor) -> Classifier:
@@ -27,22 +41,26 @@ def fused(model: Classifier, probe: Tensor) -> Classifier:
     ):
         return model
     expected = _response(model, probe)
-    for fold, channels_last in ((True, True), (True, False), (False, True)):
+    has_onednn = probe.is_cpu and torch.backends.mkldnn.is_available() and not model.is_external
+    options = [*[(True, True, True)] * has_onednn, (True, True, False), (True, False, False), (False, True, False)]
+    for fold, channels_last, onednn in options:
         try:
             candidate = copy.deepcopy(model).requires_grad_(False)
             if fold:
                 _fold_batch_norm(candidate, probe)
             if channels_last:
                 candidate.to(memory_format=torch.channels_last)
+            if onednn:
+                candidate.kernels = OneDnnDense
             if all(map(_agrees, _response(candidate, probe), expected)):
                 return candidate
         except Exception as error:  # users' code may hold what cannot be copied, or call view() on activations
-            log.debug("No copy with fold=%s, channels_last=%s: %r", fold, channels_last, error)
+            log.debug("No copy with fold=%s, channels_last=%s, onednn=%s: %r", fold, channels_last, onednn, error)
     return model
 
 
 def _response(model: Classifier, probe: Tensor) -> tuple[Tensor, Tensor]:
-    with torch.enable_grad():
+    with torch.enable_grad(), model.kernels():
         x = probe.clone().requires_grad_()
         raw = model(x, _DRAWS[: model.random])
         value = model.class_scores(raw)[:, 0].sum()

@@ -117,7 +117,7 @@ class ModelOracle:
     def _query(self, x: Tensor, rows: Tensor, loss: Loss | None, draws: Sequence[int]) -> Response:
         with torch.set_grad_enabled(loss is not None):
             x = x.detach().requires_grad_(loss is not None)
-            with SoftReLUs(loss.width) if isinstance(loss, Softened) else nullcontext():
+            with self.model.kernels(), SoftReLUs(loss.width) if isinstance(loss, Softened) else nullcontext():
                 raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
             reader: Any = Aimed(self.model, self.rule, self.labels[rows]) if self.rule else self.model
             reader = reader if self.targets is None else _Targeted(reader, self.labels[rows], self.targets[rows])

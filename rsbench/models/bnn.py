@@ -112,13 +112,15 @@ class BNN(HeadOnBackbone, SampledClassifier):
 
     def _weights(self, draws: Sequence[int], device: torch.device) -> Iterable[list[Tensor]]:
         """Of each draw and layer. An attack's last few are kept, since it asks for them batch after batch."""
-        key = (*draws, *((part.data_ptr(), part._version) for part in self.parameters()))
-        if key == self._last[0] and not torch.is_grad_enabled():
+        parts = [*self.parameters()]
+        is_learning = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
+        key = (*draws, *((part.data_ptr(), part._version) for part in parts))
+        if key == self._last[0] and not is_learning:
             return self._last[1]
         means, stds = [layer.mean.weight for layer in self.layers], [layer.log_std.exp() for layer in self.layers]
         noises = (self._draws(seed, [std.shape for std in stds], device) for seed in draws)
         weights = ([*map(torch.addcmul, means, stds, noise)] for noise in noises)
-        if torch.is_grad_enabled() or len(draws) > _KEPT_DRAWS or not all(seed & 1 for seed in draws):
+        if is_learning or len(draws) > _KEPT_DRAWS or not all(seed & 1 for seed in draws):
             return weights
         self._last = key, [*weights]
         return self._last[1]

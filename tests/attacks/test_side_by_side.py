@@ -7,6 +7,10 @@ from toys import correct, passes
 
 import rsbench
 from rsbench.attacks.best import Best
+from rsbench.attacks.fuse import OneDnnDense
+from rsbench.attacks.observers import BestOfSeveral
+from rsbench.attacks.oracle import Response
+from rsbench.attacks.repair.taps import Taps
 from rsbench.attacks.soft_relu import SoftReLUs
 from rsbench.core import noise
 from rsbench.core.compute import Batcher
@@ -57,6 +61,25 @@ def test_noise_from_the_table_is_uniform_and_differs_between_samples():
     values = noise.uniform((600, 3, 32, 32), make_generator(0), CPU).flatten(1)
     assert (values.histc(10, 0, 1) / values.numel()).tolist() == pytest.approx([0.1] * 10, abs=0.003)
     assert (values.corrcoef().triu(1).abs() > 0.1).sum() < 0.001 * 600 * 599 / 2  # two windows may coincide
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+def test_dense_layers_in_onednn_agree_and_are_still_seen_by_interceptors():
+    layer, x = nn.Linear(300, 400).requires_grad_(False), torch.randn(5, 300, requires_grad=True)
+    with OneDnnDense(), Taps(5) as taps:
+        found = layer(x)
+    assert found.grad_fn.name() != layer(x).grad_fn.name() and taps.features is not None
+    torch.testing.assert_close(found, layer(x))
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (found, layer(x))))
+
+
+def test_the_best_of_several_queries_is_passed_on_with_its_point():
+    margins, seen = torch.randn(8, 6), []
+    observe = BestOfSeveral(lambda _, points, response: seen.append((points[:, 0], response.margin)), 8, 3)
+    for margin in margins:
+        observe(torch.arange(6), 10 * margin[:, None], Response(margin, None, None))
+    for (point, margin), part in zip(seen, margins.split([1, 3, 3, 1]), strict=True):
+        assert torch.equal(margin, part.amax(0)) and torch.equal(point, 10 * margin)
 
 
 def test_square_gives_up_only_on_samples_that_are_out_of_reach(net, digits, monkeypatch):
