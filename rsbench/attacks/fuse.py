@@ -6,34 +6,24 @@ The choice follows rules and checks, never a stopwatch, so that a run gives the 
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_weights
-from torch.overrides import TorchFunctionMode
 
+from rsbench.attacks.dense import OneDnnDense
 from rsbench.core.classifier import Classifier
 
 log = logging.getLogger(__name__)
 _DRAWS = (1,)
 _AGREEMENT = 1e-3  # relative; rounding stays far below this, and a wrong fold far above
-_LARGE_LAYER = 2**16  # weights; below this, the conversions cost more than they gain
-
-
-class OneDnnDense(TorchFunctionMode):
-    """Large dense layers run in oneDNN. MKL, which PyTorch would take, is half as fast on AMD processors."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and args[1].numel() >= _LARGE_LAYER and args[0].dtype == torch.float32:
-            return func(args[0].to_mkldnn(), *args[1:]).to_dense()
-        return func(*args, **kwargs or {})
 
 
 def fused(model: Classifier, probe: Tensor) -> Classifier:
-    """A frozen copy with batch norm folded and channels-last weights, as far as it agrees on ``probe``."""
+    """A frozen copy with batch norm folded and channels-last weights, as far as it agrees on ``probe``.
+
+    On a CPU, a competitor's dense layers run in oneDNN too.
+    """
     if (
         (model.random and model.is_external)
         or getattr(model, "reset", None)

@@ -7,7 +7,7 @@ from toys import correct, passes
 
 import rsbench
 from rsbench.attacks.best import Best
-from rsbench.attacks.fuse import OneDnnDense
+from rsbench.attacks.dense import OneDnnDense
 from rsbench.attacks.observers import BestOfSeveral
 from rsbench.attacks.oracle import Response
 from rsbench.attacks.repair.taps import Taps
