@@ -53,6 +53,18 @@ def test_it_matches_autoattack_at_under_a_tenth_of_its_passes(net, digits):
 
 
 @pytest.mark.usefixtures("unrepaired")
+@pytest.mark.parametrize(("first_steps", "is_repeated"), [(10, False), (1, True)])
+def test_a_longer_round_follows_only_if_the_costly_phases_broke_many(first_steps, is_repeated, monkeypatch):
+    model, x, y = linear_problem(10, n=200)
+    schedule = replace(SCHEDULES["standard"], untargeted=first_steps, scout=int(not is_repeated), probe=0)
+    monkeypatch.setattr("rsbench.attacks.threats.Linf.first_step", 0.01 if is_repeated else 1.0)
+    found = []
+    for has_short_runs in (True, False):
+        monkeypatch.setitem(SCHEDULES, "standard", replace(schedule, has_short_runs=has_short_runs))
+        found.append(passes(adaptive(model, x, y, "0.01"), "adaptive"))
+    assert (found[0] > found[1]) == is_repeated
+
+
 def test_effort_moves_to_square_when_there_is_no_gradient(net, digits):
     honest = correct(adaptive(net, *digits, "0.1"))[0]
     results = rsbench.evaluate(Around(net, before=torch.Tensor.detach), *digits, "0.1", attack="adaptive,pgd,square")

@@ -41,7 +41,7 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
         repairs.sort(key=lambda repair: repair is not selection.exact)  # which gets the judge's few chances first
     schedule = schedule.for_noise() if context.oracle.model.random and not repairs[0].blind else schedule
     if selection.is_approximate or context.grid.norm.is_discrete:
-        schedule = schedule.for_approximate_gradients()
+        schedule = schedule.with_longer_runs()
     for repair in repairs:
         state = SearchState(replace(context, oracle=context.oracle.repaired(repair)))
         rows, before = context.rows[context.judge.level > 0], context.judge.level.clone()
@@ -68,9 +68,8 @@ def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
         _survey(state, schedule, rows)
         smallest.search(rows)
         search_places(state, rows, schedule.places)
-        scheduler = BudgetScheduler(state, schedule, rows)
-        scheduler.each_rival()
-        scheduler.take_turns()
+        if BudgetScheduler(state, schedule, rows).run() and schedule.has_short_runs:
+            BudgetScheduler(state, schedule.with_longer_runs(), rows).run()
         if context.holds_back:  # the judge's draws are other ones, so a point that fails our own may yet hold
             left = state.unbroken(rows)
             context.hold(left, state.point[left], state.level[left], torch.full_like(left, -1.0, dtype=torch.float32))

@@ -24,6 +24,7 @@ _SMALLEST_BUDGET = 32  # in samples: a handful of survivors still gets a few who
 _MASKED_SHARES = 3  # more of the budget, for a sample that only Square can move
 _WIDEST = 0.4  # of the survivors, in one turn of a phase that breaks nothing, unless the pilot is wider
 _GROWTH = 1.25  # of a phase's length from turn to turn, as its share of the survivors shrinks
+_MANY_BREAKS, _MANY_SHARE = 8, 0.04  # samples, and their share of the survivors
 
 
 @dataclass(frozen=True)
@@ -61,28 +62,31 @@ class Schedule:
     """About how many places of a patch are tried at first."""
     fills_batches: bool = True
     """Whether a pilot of gradient runs is made as wide as a whole batch."""
+    has_short_runs: bool = True
+    """Whether the last five phases are worth a second, longer round once they have broken many."""
 
-    def for_approximate_gradients(self) -> "Schedule":
+    def with_longer_runs(self) -> "Schedule":
         """With a repair, in L0 or on a rough surface, gains come from long runs and many turns, not from copies."""
         doubled = ("scout", "targeted", "shrink", "restart", "square", "polish", "budget")
         longer = {name: 2 * getattr(self, name) for name in doubled}
-        return replace(self, **longer, patience=self.patience + 1, fills_batches=False)
+        return replace(self, **longer, patience=self.patience + 1, fills_batches=False, has_short_runs=False)
 
     def for_noise(self) -> "Schedule":
         """On a random model, Square only fits the few draws that it sees. Long runs average it out."""
         longer = {"untargeted": 3 * self.untargeted, "restart": 2 * self.restart, "polish": 4 * self.polish}
-        return replace(self, **longer, square=0, shrink=0, reward=self.reward // 2)  # type: ignore[arg-type]
+        without = {"square": 0, "shrink": 0, "reward": self.reward // 2, "has_short_runs": False}
+        return replace(self, **longer, **without)  # type: ignore[arg-type]
 
 
 SCHEDULES: dict[Effort, Schedule] = {
     "quick": Schedule(
         probe=8, targeted=6, shrink=8, restart=8, square=60, polish=5, budget=20, reward=300, pilot=0.05, rivals=100,
-        subsets=300, acceptance=(2, 20), minimum_norm=(2, 70), places=64,
+        subsets=300, acceptance=(2, 20), minimum_norm=(2, 70), places=64, has_short_runs=False,
     ),
     "standard": Schedule(),
     "thorough": Schedule(
         20, 5, 100, 40, 60, 80, 400, 30, budget=2500, reward=10_000, pilot=0.6, slack=3, patience=4, rivals=50_000,
-        subsets=10_000, acceptance=(9, 100), minimum_norm=(20, 250), places=8192,
+        subsets=10_000, acceptance=(9, 100), minimum_norm=(20, 250), places=8192, has_short_runs=False,
     ),
 }  # fmt: skip
 
@@ -109,7 +113,16 @@ class BudgetScheduler:
         self._half = self._draws * schedule.budget * shares // 2  # the targeted runs get no more
         self._end = self._counter.passes + self._half
 
-    def each_rival(self) -> None:
+    def run(self) -> bool:
+        """The last five phases. Gives whether they broke so many that the first local optimum is seldom the best."""
+        state, before = self.state, self.rows
+        self._each_rival()
+        if state.has_many_rivals:  # there a new rival often succeeds, however smooth the model
+            before = state.unbroken(before)
+        self._take_turns()
+        return int((~state.is_unbroken(before)).sum()) >= max(_MANY_BREAKS, _MANY_SHARE * len(before))
+
+    def _each_rival(self) -> None:
         """Targeted runs on pairs of a sample and a rival, the nearest pairs first."""
         state, rivals = self.state, self.state.promising_rivals()[:, self.rows]
         rows, rivals = self.rows.repeat(len(rivals)), rivals.flatten()
@@ -121,7 +134,7 @@ class BudgetScheduler:
         if phase.length:
             self._spread(phase, torch.arange(len(rows), device=rows.device), rows, 0)
 
-    def take_turns(self) -> None:
+    def _take_turns(self) -> None:
         """The last four phases in turn, until all have stopped or the passes run out."""
         state, schedule = self.state, self.schedule
         self._end += self._half
