@@ -24,6 +24,8 @@ CASES = (
     Case("mnist_trades_smallcnn", "l2", "1.657", 50),
     Case("cifar10_cnn_a_adv", "l2", "0.407", 100),
     Case("cifar100_plain", "linf", "2/255", 100),
+    Case("cifar10_residual", "linf", "2/255", 100),
+    Case("mnist_adversarial", "linf", "0.3", 100),
 )
 SEEDS = (0, 1, 2)
 
