@@ -90,9 +90,9 @@ class Classifier(nn.Module):
     draws_as_copies = False
     """Whether one call makes several draws, as copies of the sample in its batch."""
     is_external = False
+    """Whether it is a user's module, whose class scores are only its outputs, and which may need repair."""
     kernels: type[AbstractContextManager[Any]] = nullcontext
     """What attacks enter round a forward pass, outside any interceptor. A faster copy of the model may set it."""
-    """Whether it is a user's module, whose class scores are only its outputs, and which may need repair."""
     differentiable = True
     """Whether its outputs carry an input gradient at all."""
     is_black_box = False

@@ -65,6 +65,7 @@ def test_a_longer_round_follows_only_if_the_costly_phases_broke_many(first_steps
     assert (found[0] > found[1]) == is_repeated
 
 
+@pytest.mark.usefixtures("unrepaired")
 def test_effort_moves_to_square_when_there_is_no_gradient(net, digits):
     honest = correct(adaptive(net, *digits, "0.1"))[0]
     results = rsbench.evaluate(Around(net, before=torch.Tensor.detach), *digits, "0.1", attack="adaptive,pgd,square")
