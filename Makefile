@@ -33,6 +33,7 @@ gpu-kit: $(INSTALLED)
 	$(BIN)/pip install --upgrade --no-compile --target $(KIT)/packages --only-binary :all: \
 		--python-version $(KIT_PYTHON) --platform manylinux2014_x86_64 pydantic
 	$(BIN)/pip install --upgrade --no-compile --target $(KIT)/packages --no-deps pyautoattack torchattacks
+	rm -rf $(KIT)/packages/pyautoattack/examples # 44 MiB of weights
 	$(BIN)/python benchmarks/gpu.py --cifar10 "$(CIFAR10)" --pack $(KIT)/cifar10.npz
 
 install: $(INSTALLED)

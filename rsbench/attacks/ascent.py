@@ -1,7 +1,7 @@
 """The one loop of projected gradient ascent."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from rsbench.attacks.losses import Loss
 from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.threats.base import Threat, unit_length
 
-Steps = Iterable[tuple[Loss | None, float]]
+Steps = Sequence[tuple[Loss | None, float]]
 """(loss, step size in units of ε) for each step. A last loss of None has the final point queried too."""
 Observer = Callable[[Tensor, Tensor, Response], Tensor | None]
 """Sees (rows, points, response) at every iterate. Gives the places of the rows that go on, or None for all."""

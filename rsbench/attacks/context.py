@@ -20,6 +20,7 @@ from rsbench.core.compute import places_of
 CLEARANCE = 1e-3  # in log-probability: far more than two machines' rounding differs by
 _ABOVE_NOISE = 0.3
 Callback = Callable[[Tensor, Tensor, Response], object]
+Wrapper = Callable[[Observer], Observer]
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,13 @@ class AttackContext:
         steps: Steps,
         see: Callback | None = None,
         side_by_side: bool = False,
+        through: Wrapper = lambda offer: offer,
     ) -> None:
-        """Projected gradient ascent that offers every iterate.
+        """Projected gradient ascent that offers every iterate. ``through`` wraps the observer that does so.
 
         With ``side_by_side``, a row may come several times, and the losses number the runs instead of the samples.
         """
-        threat, (oracle, runs, observe) = self.threat(rows, levels), self._runs(rows, levels, see, side_by_side)
+        threat, oracle, runs, observe = self._runs(rows, levels, see, side_by_side, through)
         projected_ascent(oracle, threat, runs, threat.project(start), [*steps, (None, 0.0)], observe)
         self.flush()
 
@@ -85,30 +87,35 @@ class AttackContext:
         span: tuple[float, float] = WHOLE,
         see: Callback | None = None,
         side_by_side: bool = False,
-        through: Callable[[Observer], Observer] = lambda observe: observe,
+        through: Wrapper = lambda offer: offer,
         **variant: Any,
     ) -> None:
-        """Square Attack that offers every improvement. ``through`` wraps the observer that does so."""
-        threat, (oracle, runs, observe) = self.threat(rows, levels), self._runs(rows, levels, see, side_by_side)
-        square_search(oracle, threat, runs, start, queries, span, through(observe), **variant)
+        """Square Attack that offers every improvement."""
+        threat, oracle, runs, observe = self._runs(rows, levels, see, side_by_side, through)
+        square_search(oracle, threat, runs, start, queries, span, observe, **variant)
         self.flush()
 
     def _runs(
-        self, rows: Tensor, levels: Tensor, see: Callback | None, side_by_side: bool
-    ) -> tuple[ModelOracle, Tensor, Observer]:
-        """The oracle, the numbers by which it knows the runs, and an observer that offers their points."""
+        self, rows: Tensor, levels: Tensor, see: Callback | None, side_by_side: bool, through: Wrapper
+    ) -> tuple[Threat, ModelOracle, Tensor, Observer]:
+        """The threat, the oracle, the numbers by which it knows the runs, and an observer that offers their points."""
+        threat = self.threat(rows, levels)
         if side_by_side:
             oracle, numbers = self.oracle.of(rows), torch.arange(len(rows), device=rows.device)
         else:
             oracle, numbers = self.oracle, rows
             rows, levels = self.rows, torch.zeros_like(self.rows).index_put_((rows,), levels)
 
+        @through
+        def offer(runs: Tensor, points: Tensor, response: Response) -> Tensor | None:
+            return self.offer(rows[runs], points, levels[runs], response.margin)
+
         def observe(runs: Tensor, points: Tensor, response: Response) -> Tensor | None:
             if see:
                 see(rows[runs], points, response)
-            return self.offer(rows[runs], points, levels[runs], response.margin)
+            return offer(runs, points, response)
 
-        return oracle, numbers, observe
+        return threat, oracle, numbers, observe
 
     def offer(self, rows: Tensor, points: Tensor, levels: Tensor, margin: Tensor) -> Tensor | None:
         """Collect the points whose ``margin`` says that they succeed, and submit them in bulk. Gives the places of

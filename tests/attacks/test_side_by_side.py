@@ -9,7 +9,7 @@ import rsbench
 from rsbench.attacks.best import Best
 from rsbench.attacks.dense import OneDnnDense
 from rsbench.attacks.observers import BestOfSeveral
-from rsbench.attacks.oracle import Response
+from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.repair.taps import Taps
 from rsbench.attacks.soft_relu import SoftReLUs
 from rsbench.core import noise
@@ -95,3 +95,21 @@ def test_only_tiny_inputs_exceed_the_default_batch(width, stretches, largest):
     x, sizes = torch.rand(600, width), []
     (found,) = Batcher(128, stretches=stretches).map(lambda part: (sizes.append(len(part)) or part,), x)
     assert torch.equal(found, x) and max(sizes) == largest
+
+
+def test_successes_on_a_random_competitor_are_tried_in_bulk_at_no_loss(trained_run, digits, monkeypatch):
+    model, sizes, query = rsbench.load_model(trained_run, "bnn"), [], ModelOracle.query
+
+    def recorded(self, x, rows, loss=None, draws=None):
+        sizes.append(len(draws or ()))
+        return query(self, x, rows, loss, draws)
+
+    def attacked():
+        sizes.clear()
+        return correct(rsbench.evaluate(model, *digits, "0.1", attack="adaptive", effort="quick")), sizes.count(16)
+
+    monkeypatch.setattr(ModelOracle, "query", recorded)
+    left, trials = attacked()
+    monkeypatch.setattr("rsbench.attacks.adaptive.phases._TRIED_EVERY", 1)
+    left_by_each, each_trial = attacked()
+    assert left == pytest.approx(left_by_each, abs=1) and 0 < left[0] < 80 and 0 < trials < each_trial / 2

@@ -5,6 +5,7 @@ A row may come several times. Its runs then share a batch, and differ in their r
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from rsbench.attacks import losses
 from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.ascent import Steps, cosine
 from rsbench.attacks.goals import MISCLASSIFICATION
+from rsbench.attacks.observers import BestOfSeveral
 from rsbench.attacks.oracle import Response
 from rsbench.attacks.soft_relu import narrowing
 from rsbench.attacks.square import FROM_A_START, PROBE
@@ -27,13 +29,19 @@ _SHRINKING_SHARE = 0.5  # of the steps; the rest are inside the true ball
 _FIRST_SHRINK = (3.0, 10.0)  # the range, in radii, of the first step
 _SPARE = 0.25  # of a batch of runs side by side, which stays full for so long
 AT_ONCE = (4, 8)  # the fewest and the most trials of Square for one sample, if it has several
+_TRIED_EVERY = 8  # steps
 _MARGIN = MISCLASSIFICATION.loss
 
 
-def _ascend(state: SearchState, rows: Tensor, start: Tensor, steps: Steps) -> None:
+def _ascend(state: SearchState, rows: Tensor, start: Tensor, steps: Steps, side_by_side: bool = True) -> None:
+    """A random competitor's successes are first tried with many draws. For a few samples that costs more than a step,
+    so it is done in bulk. A user's model may be far noisier, and has every success tried.
+    """
     if len(rows):
-        context = replace(state.context, spare=_SPARE)
-        context.ascend(rows, state.level[rows], start, steps, state.record, side_by_side=True)
+        context = replace(state.context, spare=_SPARE) if side_by_side else state.context
+        every = _TRIED_EVERY if context.oracle.model.random and not context.holds_back else 1
+        in_bulk = partial(BestOfSeveral, queries=len(steps) + 1, every=every)
+        context.ascend(rows, state.level[rows], start, steps, state.record, side_by_side, in_bulk)
 
 
 def _search(
@@ -63,9 +71,8 @@ def _soft_steps(state: SearchState, loss: losses.Loss, length: int, softer: floa
 
 def untargeted(state: SearchState, rows: Tensor, length: int) -> None:
     """Up the margin, from the clean image or from the point that broke the sample at a larger ε. No row comes twice."""
-    if len(rows):
-        start, steps = state.context.judge.witnesses[rows, 0], _soft_steps(state, _MARGIN, length)
-        state.context.ascend(rows, state.level[rows], start, steps, state.record)
+    start = state.context.judge.witnesses[rows, 0]
+    _ascend(state, rows, start, _soft_steps(state, _MARGIN, length), side_by_side=False)
 
 
 def targeted(state: SearchState, rows: Tensor, length: int, rivals: Tensor, softer: float = 1.0) -> None:

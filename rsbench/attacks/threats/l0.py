@@ -14,7 +14,7 @@ _KNEE = 0.1  # of a feature's range: the penalty log(_KNEE + change) is nearly f
 
 
 class L0(PixelThreat):
-    symbol, order, cost, near = "L0", 0, 4.0, 2.1
+    symbol, order, cost, near = "L0", 0, 6.0, 2.1
     softness, laps, is_discrete = 0.7, 2, True
     starts = tuple((*start[:2], _L1_SHARE) for start in PixelThreat.starts)
     default_grid, default_eps = "0:10", "10"
