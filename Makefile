@@ -25,7 +25,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 benchmark-gpu:
-	OMP_NUM_THREADS=1 $(ANY_PYTHON) -m pytest --numprocesses 2 --dist worksteal -m "not slow" \
+	OMP_NUM_THREADS=1 $(ANY_PYTHON) -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal -m "not slow" \
 		tests/test_real_device.py tests/test_devices.py tests/test_waits.py
 	$(ANY_PYTHON) benchmarks/gpu.py --cifar10 "$(CIFAR10)" --out runs/benchmark-gpu
 
