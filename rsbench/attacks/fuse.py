@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from rsbench.attacks.dense import OneDnnDense
 from rsbench.core.classifier import Classifier
+from rsbench.core.dense import fastest_kernels
 
 log = logging.getLogger(__name__)
 _DRAWS = (1,)
@@ -31,21 +31,19 @@ def fused(model: Classifier, probe: Tensor) -> Classifier:
     ):
         return model
     expected = _response(model, probe)
-    has_onednn = probe.is_cpu and torch.backends.mkldnn.is_available() and not model.is_external
-    options = [*[(True, True, True)] * has_onednn, (True, True, False), (True, False, False), (False, True, False)]
-    for fold, channels_last, onednn in options:
+    for fold, channels_last in ((True, True), (True, False), (False, True)):
         try:
             candidate = copy.deepcopy(model).requires_grad_(False)
             if fold:
                 _fold_batch_norm(candidate, probe)
             if channels_last:
                 candidate.to(memory_format=torch.channels_last)
-            if onednn:
-                candidate.kernels = OneDnnDense
+            if not model.is_external:
+                candidate.kernels = fastest_kernels(probe.device)
             if all(map(_agrees, _response(candidate, probe), expected)):
                 return candidate
         except Exception as error:  # users' code may hold what cannot be copied, or call view() on activations
-            log.debug("No copy with fold=%s, channels_last=%s, onednn=%s: %r", fold, channels_last, onednn, error)
+            log.debug("No copy with fold=%s, channels_last=%s: %r", fold, channels_last, error)
     return model
 
 

@@ -14,16 +14,17 @@ from torch import Tensor
 from rsbench.core.seeds import make_generator
 
 _TABLE, _WINDOW = 2**19, 2**16
+_DRAWS_TABLE, _DRAWS_WINDOW = 2**21, 2**20  # so that most layers' noise is one window, and needs no copy
 _MOST_KEPT = 2**28  # values of a model's deployed draws; any more are drawn again each time
 
 
 def uniform(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
     """In [0, 1)."""
-    return _windows(_table(False, device), shape, generator)
+    return torch.cat(_windows(_table(False, device), shape, generator)).view(*shape)
 
 
 def normal(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
-    return _windows(_table(True, device), shape, generator)
+    return torch.cat(_windows(_table(True, device), shape, generator)).view(*shape)
 
 
 def signs(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
@@ -32,7 +33,7 @@ def signs(shape: Sequence[int], generator: torch.Generator, device: torch.device
 
 
 class Draws:
-    """The random numbers of a model's draws, by seed.
+    """The random numbers of a model's draws, by seed. Never write to them.
 
     The deployed draws, which are even, decide its answers. Theirs come from the CPU's generator, as in every release,
     and are uploaded once. The attacks' draws take theirs from the table.
@@ -43,8 +44,9 @@ class Draws:
 
     def __call__(self, seed: int, shapes: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
         if seed & 1:
-            generator = make_generator(seed)
-            return [_windows(_table(self._is_normal, device), shape, generator) for shape in shapes]
+            generator, table = make_generator(seed), _table(self._is_normal, device, _DRAWS_TABLE)
+            windows = [(_windows(table, shape, generator, _DRAWS_WINDOW), shape) for shape in shapes]
+            return [(torch.cat(parts) if parts[1:] else parts[0]).view(*shape) for parts, shape in windows]
         if (found := self._kept.get(key := (seed, device, *shapes))) is None:
             generator, draw = make_generator(seed), torch.randn if self._is_normal else torch.rand
             found = [draw(shape, generator=generator).to(device) for shape in shapes]
@@ -58,13 +60,12 @@ class Draws:
 
 
 @cache
-def _table(is_normal: bool, device: torch.device) -> Tensor:
+def _table(is_normal: bool, device: torch.device, size: int = _TABLE) -> Tensor:
     draw = torch.randn if is_normal else torch.rand
-    return draw(_TABLE, generator=make_generator("noise"), dtype=torch.float32).to(device)
+    return draw(size, generator=make_generator("noise"), dtype=torch.float32).to(device)
 
 
-def _windows(table: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+def _windows(table: Tensor, shape: Sequence[int], generator: torch.Generator, width: int = _WINDOW) -> list[Tensor]:
     count = math.prod(shape)
-    starts = torch.randint(_TABLE - _WINDOW, (count // _WINDOW + 1,), generator=generator).tolist()
-    parts = [table[start : start + min(_WINDOW, count - k * _WINDOW)] for k, start in enumerate(starts)]
-    return torch.cat(parts).view(*shape)
+    starts = torch.randint(len(table) - width, (count // width + 1,), generator=generator).tolist()
+    return [table[start : start + min(width, count - k * width)] for k, start in enumerate(starts)]

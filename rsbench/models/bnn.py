@@ -122,6 +122,7 @@ class BNN(HeadOnBackbone, SampledClassifier):
         weights = ([*map(torch.addcmul, means, stds, noise)] for noise in noises)
         if is_learning or len(draws) > _KEPT_DRAWS or not all(seed & 1 for seed in draws):
             return weights
+        self._last = (), []  # so that the new ones can take their memory
         self._last = key, [*weights]
         return self._last[1]
 

@@ -7,10 +7,8 @@ from toys import correct, passes
 
 import rsbench
 from rsbench.attacks.best import Best
-from rsbench.attacks.dense import OneDnnDense
 from rsbench.attacks.observers import BestOfSeveral
 from rsbench.attacks.oracle import ModelOracle, Response
-from rsbench.attacks.repair.taps import Taps
 from rsbench.attacks.soft_relu import SoftReLUs
 from rsbench.core import noise
 from rsbench.core.compute import Batcher
@@ -57,20 +55,17 @@ def test_deployed_draws_are_those_of_format_1(is_normal, draw):
     assert not torch.equal(draws(5, shapes, CPU)[0], draws(7, shapes, CPU)[0])
 
 
+def test_an_attacks_draws_are_normal_and_uncorrelated_for_a_layer_of_any_size():
+    shapes = [(500, 40), (1500, 1000)]
+    for first, second in zip(*(noise.Draws(True)(seed, shapes, CPU) for seed in (5, 7)), strict=True):
+        moments = first.mean(), first.std(), (first * second).mean()
+        assert first.shape in shapes and moments == pytest.approx((0, 1, 0), abs=0.03)
+
+
 def test_noise_from_the_table_is_uniform_and_differs_between_samples():
     values = noise.uniform((600, 3, 32, 32), make_generator(0), CPU).flatten(1)
     assert (values.histc(10, 0, 1) / values.numel()).tolist() == pytest.approx([0.1] * 10, abs=0.003)
     assert (values.corrcoef().triu(1).abs() > 0.1).sum() < 0.001 * 600 * 599 / 2  # two windows may coincide
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
-def test_dense_layers_in_onednn_agree_and_are_still_seen_by_interceptors():
-    layer, x = nn.Linear(300, 400).requires_grad_(False), torch.randn(5, 300, requires_grad=True)
-    with OneDnnDense(), Taps(5) as taps:
-        found = layer(x)
-    assert found.grad_fn.name() != layer(x).grad_fn.name() and taps.features is not None
-    torch.testing.assert_close(found, layer(x))
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (found, layer(x))))
 
 
 def test_the_best_of_several_queries_is_passed_on_with_its_point():
