@@ -20,11 +20,11 @@ _MOST_KEPT = 2**28  # values of a model's deployed draws; any more are drawn aga
 
 def uniform(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
     """In [0, 1)."""
-    return torch.cat(_windows(_table(False, device), shape, generator)).view(*shape)
+    return _copied(_table(False, device), shape, generator)
 
 
 def normal(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
-    return torch.cat(_windows(_table(True, device), shape, generator)).view(*shape)
+    return _copied(_table(True, device), shape, generator)
 
 
 def signs(shape: Sequence[int], generator: torch.Generator, device: torch.device) -> Tensor:
@@ -45,8 +45,7 @@ class Draws:
     def __call__(self, seed: int, shapes: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
         if seed & 1:
             generator, table = make_generator(seed), _table(self._is_normal, device, _DRAWS_TABLE)
-            windows = [(_windows(table, shape, generator, _DRAWS_WINDOW), shape) for shape in shapes]
-            return [(torch.cat(parts) if parts[1:] else parts[0]).view(*shape) for parts, shape in windows]
+            return [_shared(table, shape, generator) for shape in shapes]
         if (found := self._kept.get(key := (seed, device, *shapes))) is None:
             generator, draw = make_generator(seed), torch.randn if self._is_normal else torch.rand
             found = [draw(shape, generator=generator).to(device) for shape in shapes]
@@ -65,7 +64,18 @@ def _table(is_normal: bool, device: torch.device, size: int = _TABLE) -> Tensor:
     return draw(size, generator=make_generator("noise"), dtype=torch.float32).to(device)
 
 
-def _windows(table: Tensor, shape: Sequence[int], generator: torch.Generator, width: int = _WINDOW) -> list[Tensor]:
+def _copied(table: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """The caller may write to it."""
+    return torch.cat(_windows(table, shape, generator, _WINDOW)).view(*shape)
+
+
+def _shared(table: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """A view of the table, if one window is enough."""
+    parts = _windows(table, shape, generator, _DRAWS_WINDOW)
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(*shape)
+
+
+def _windows(table: Tensor, shape: Sequence[int], generator: torch.Generator, width: int) -> list[Tensor]:
     count = math.prod(shape)
     starts = torch.randint(len(table) - width, (count // width + 1,), generator=generator).tolist()
     return [table[start : start + min(width, count - k * width)] for k, start in enumerate(starts)]
