@@ -62,7 +62,8 @@ class Search:
             unstable = layer.activation.is_unstable(self.low[own], self.high[own]).nonzero()[:, 0]
             for units in filter(len, unstable.split(self.batch // 2)):
                 weights, bias = torch.from_numpy(layer.matrix[units.numpy()].toarray()).T, layer.bias[units, 0]
-                objectives = torch.cat([weights, -weights], 1), torch.cat([bias, -bias])
+                error = layer.error[units]
+                objectives = torch.cat([weights, -weights], 1), torch.cat([bias - error, -bias - error])
                 parts = Subproblems.whole(earlier, self.low[:start], self.high[:start], 2 * len(units))
                 parts = tuned(earlier, *objectives, parts, _HIDDEN_STEPS, deadline)[0]
                 down, up = _outward(proved_bound(earlier, *objectives, parts), -1).chunk(2)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from rsbench.certification.coefficients import Coefficients
 from rsbench.certification.graph import Graph
-from rsbench.certification.nodes import Interval, Node, Nonlinear
+from rsbench.certification.nodes import Interval, Node, Nonlinear, Rounded
 from rsbench.certification.region import Region
+from rsbench.certification.rounding import RoundingErrors
 from rsbench.core.deadline import Deadline
 
 
@@ -19,11 +20,17 @@ class Crown:
         low, high = (self.centre[first] + offset.view(first.shape) for offset in (region.low, region.high))
         self.bounds: dict[Node, Interval] = {first: (low, high)}
         self._lines: dict[Node, tuple[Tensor, ...]] = {}
+        rounding = RoundingErrors(self.bounds)
+        self.errors: dict[Node, Tensor] = {}
         for node in graph.nodes[1:]:
             if isinstance(node, Nonlinear):
                 self._tighten(node)
                 self._relax(node)
-            self.bounds[node] = node.interval(*(self.bounds[source] for source in node.inputs))
+            low, high = node.interval(*(self.bounds[source] for source in node.inputs))
+            if isinstance(node, Rounded):
+                error = self.errors[node] = rounding.of(node)
+                low, high = low - error, high + error
+            self.bounds[node] = low, high
 
     def unstable(self, node: Nonlinear) -> Tensor:
         return node.activation.is_unstable(*self.bounds[node.inputs[0]])
@@ -61,13 +68,12 @@ class Crown:
             constant.add_(shift.flatten() @ own.values.flatten(0, -2)).add_(half_shift.flatten() @ size.flatten(0, -2))
             return size.mul_(half_slope).addcmul_(own.values, slope)
 
-        return self.region.lowest(self.graph.backward(start, linear, linearise)) + constant
+        columns, slack = self.graph.backward(start, linear, linearise, self.errors)
+        return self.region.lowest(columns) + constant - slack
 
     def lowest(self, weights: Tensor) -> Tensor:
         """[R]: a lower bound on each of ``weights`` [R, N] times the class scores."""
         last = self.graph.nodes[-1]
         (low, high), centre = (bound.flatten() for bound in self.bounds[last]), self.centre[last].flatten()
-        offsets = torch.cat(
-            [self._least_offset(last, Coefficients.of_flat(part.T, last.shape)) for part in weights.split(64)]
-        )
+        offsets = self._least_offset(last, Coefficients.of_flat(weights.T, last.shape))
         return (weights @ centre + offsets).maximum(weights.relu() @ low - (-weights).relu() @ high)

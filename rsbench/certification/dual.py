@@ -83,7 +83,7 @@ class Relaxation:
             torch.addcmul(layer.activation(touch[own]), slope[own], touch[own], value=-1, out=intercept[own])
             of_z = worth[own] * slope[own] - beta[own]
             weights[: inputs + own.start].addmm_(layer.products[1], of_z)
-            bound += layer.bias[:, 0] @ of_z
+            bound += layer.bias[:, 0] @ of_z - layer.error @ of_z.abs()
         least, offsets = self.problem.region.minimise(weights[:inputs])
         return Pass(bound + least + (worth * intercept).sum(0), offsets, worth, slope, intercept, touch)
 

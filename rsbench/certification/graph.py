@@ -1,7 +1,7 @@
 """A network as a graph of nodes, and the one backward pass through it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,7 +29,8 @@ class Graph:
         parts: list[object] = []
         for node in self.nodes:
             parts += [type(getattr(node, "activation", node)).__name__, [places[source] for source in node.inputs]]
-            parts += [value for name, value in vars(node).items() if name not in ("inputs", "activation")]
+            parts += [value for name, value in vars(node).items() if name not in ("inputs", "activation", "dtype")]
+            parts.append(str(getattr(node, "dtype", "")))
         return digest(parts)
 
     def values(self, x: Tensor) -> dict[Node, Tensor]:
@@ -42,16 +43,25 @@ class Graph:
         return self.values(x)[self.nodes[-1]].flatten()
 
     def backward(
-        self, start: Node, linear: Coefficients, linearise: Callable[[Nonlinear, Coefficients], Tensor]
-    ) -> Tensor:
-        """Functions of the node ``start``, as columns [D, R] over the input. ``linearise`` passes an activation."""
-        waiting, first = {start: linear}, self.nodes[0]
+        self,
+        start: Node,
+        linear: Coefficients,
+        linearise: Callable[[Nonlinear, Coefficients], Tensor],
+        errors: Mapping[Node, Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """(functions of the node ``start`` as columns [D, R] over the input, how far [R] the ``errors`` can move them).
+
+        ``linearise`` passes an activation.
+        """
+        waiting, first, slack = {start: linear}, self.nodes[0], linear.values.new_zeros(linear.values.shape[-1])
         for node in reversed(self.nodes[1:]):
             if (own := waiting.pop(node, None)) is not None:
+                if node in errors:
+                    slack += own.crop(errors[node]).flatten() @ own.values.abs().flatten(0, -2)
                 found = [own.holding(linearise(node, own))] if isinstance(node, Nonlinear) else node.backward(own)
                 for source, part in zip(node.inputs, found, strict=False):
                     waiting[source] = waiting[source] + part if source in waiting else part
-        return waiting[first].flat(first.shape)
+        return waiting[first].flat(first.shape), slack
 
     def batches(self, chosen: Tensor) -> Iterator[Tensor]:
         """The places of a mask's units. A batch holds neighbours, whose receptive fields nearly coincide."""

@@ -10,6 +10,7 @@ from rsbench.certification.problem import Reduced
 
 MOST_BINARIES = 300
 _INFEASIBLE = 2
+_SMALLEST_ENTRY = 1e-8  # HiGHS drops those up to 1e-9
 
 
 def suits(reduced: Reduced) -> bool:
@@ -28,10 +29,9 @@ def solve(reduced: Reduced, objective: int, seconds: float) -> tuple[bool, Tenso
     matrix = sparse.vstack(
         [layer.matrix @ sparse.eye_array(layer.matrix.shape[1], problem.size) for layer in problem.layers]
     )
-    bias, weights = (
-        torch.cat([layer.bias[:, 0] for layer in problem.layers]).numpy(),
-        reduced.weights[:, objective].numpy(),
-    )
+    bias = torch.cat([layer.bias[:, 0] for layer in problem.layers]).numpy()
+    error = torch.cat([layer.error for layer in problem.layers]).numpy()
+    weights = reduced.weights[:, objective].numpy()
     h, one = sparse.eye_array(n, problem.size, k=problem.inputs), sparse.eye_array(n)
     blocks = [
         [-matrix, one, None],
@@ -40,17 +40,21 @@ def solve(reduced: Reduced, objective: int, seconds: float) -> tuple[bool, Tenso
         [h, None, sparse.diags_array(-high)],
         [sparse.csr_array(weights[None]), None, None],
     ]
-    most = np.r_[bias, zeros, -low, zeros, -float(reduced.constants[objective])]
-    least = np.r_[bias, np.full(3 * n + 1, -np.inf)]
+    most = np.r_[bias + error, zeros, -low, zeros, -float(reduced.constants[objective])]
+    least = np.r_[bias - error, np.full(3 * n + 1, -np.inf)]
     limits = np.array([np.r_[region.low, zeros, low, low > 0], np.r_[region.high, high.clip(0), high, high > 0]])
-    # HiGHS drops tiny coefficients, and its tolerances are absolute. So variables and rows are scaled to a size of 1.
+    # HiGHS has absolute tolerances, so variables and rows are scaled to a size of 1.
     sizes = _or_one(abs(limits).max(0))
     matrix = sparse.block_array(blocks) @ sparse.diags_array(sizes)
     rows = 1 / _or_one(abs(matrix).max(axis=1).toarray().ravel())
     matrix = (sparse.diags_array(rows) @ matrix).tocsr()
+    # Each variable now lies within ±1, so a row without its tiny entries is off by at most their summed size.
+    tiny = matrix.copy()
+    tiny.data[abs(tiny.data) > _SMALLEST_ENTRY] = 0
+    matrix, slack = matrix - tiny, abs(tiny).sum(axis=1)
     result = milp(
         matrix[[-1]].toarray()[0],
-        constraints=LinearConstraint(matrix, rows * least, rows * most),
+        constraints=LinearConstraint(matrix, rows * least - slack, rows * most + slack),
         bounds=Bounds(*limits / sizes),
         integrality=np.r_[np.zeros(problem.size + n), np.ones(n)],
         options={"time_limit": seconds},

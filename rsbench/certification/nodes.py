@@ -22,6 +22,8 @@ class Node:
 
     mixes = False
     """Whether an output may depend on several inputs, or share one, so that later intervals are not exact."""
+    terms = 1
+    """The most elements of one input that are summed for an output."""
 
     def __init__(self, shape: Sequence[int], *inputs: "Node") -> None:
         self.shape, self.inputs, self.size = padded(shape), inputs, math.prod(shape)
@@ -56,6 +58,23 @@ class Nonlinear(Node):
 
     def interval(self, *bounds: Interval) -> Interval:
         return self.activation(bounds[0][0]), self.activation(bounds[0][1])
+
+
+class Rounded(Node):
+    """Its input, as arithmetic in ``dtype`` may have rounded it. Without a type, only the prover's own does."""
+
+    def __init__(self, source: Node, dtype: torch.dtype | None) -> None:
+        super().__init__(source.shape, source)
+        self.dtype = dtype
+
+    def forward(self, *values: Tensor) -> Tensor:
+        return values[0]
+
+    def interval(self, *bounds: Interval) -> Interval:
+        return bounds[0]
+
+    def backward(self, linear: Coefficients) -> Sequence[Coefficients]:
+        return [linear]
 
 
 class Affine(Node):
@@ -126,7 +145,7 @@ class Gather(Node):
     def __init__(self, shape: Sequence[int], source: Node, sources: Tensor, targets: Tensor) -> None:
         self.mixes = any(len(places.unique()) < len(places) for places in (sources, targets))
         super().__init__(shape, source)
-        self.sources, self.targets = sources, targets
+        self.sources, self.targets, self.terms = sources, targets, int(targets.bincount(minlength=1).max())
 
     def forward(self, *values: Tensor) -> Tensor:
         taken = values[0].flatten()[self.sources]
@@ -154,6 +173,7 @@ class Matmul(Node):
         super().__init__(shape, source)
         self.weight, self.magnitude, self.axis = weight, weight.abs(), axis
         used = (weight != 0).byte()
+        self.terms = int(used.sum(1).max())
         self.starts, self.stops = used.argmax(1).tolist(), (weight.shape[1] - used.flip(1).argmax(1)).tolist()
 
     def _apply(self, weight: Tensor, x: Tensor) -> Tensor:
@@ -192,6 +212,7 @@ class Convolution(Node):
     def __init__(self, shape: Sequence[int], source: Node, weight: Tensor, options: Sequence[Any]) -> None:
         super().__init__(shape, source)
         self.weight, self.magnitude, self.options = weight, weight.abs(), options
+        self.terms = weight.numel() // shape[1]
 
     def forward(self, *values: Tensor) -> Tensor:
         return torch.convolution(values[0], self.weight, None, *self.options)

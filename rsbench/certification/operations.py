@@ -19,6 +19,7 @@ from rsbench.certification.nodes import (
     Node,
     Nonlinear,
     Reshape,
+    Rounded,
     Sum,
     padded,
 )
@@ -50,20 +51,21 @@ class Call:
         return next(iter(self.examples.values()))
 
     def on(self, x: Tensor) -> Tensor:
-        return self.function(x, *[*self.examples.values()][1:])
+        """Computed in the model's own type."""
+        return self.function(x.to(self.result.dtype), *[*self.examples.values()][1:]).double()
 
     def by_channel(self, name: str, default: float) -> Tensor:
         value = self.arguments[name]
         return (torch.tensor(default).double() if value is None else value).view(-1, *[1] * (self.result.ndim - 2))
 
 
-def _reshaped(x: Node, shape: Sequence[int]) -> Node:
+def reshaped(x: Node, shape: Sequence[int]) -> Node:
     return x if x.shape == padded(shape) else Reshape(shape, x)
 
 
 def _broadcast(x: Node, shape: Sequence[int]) -> Node:
     places = torch.arange(x.size).view(x.shape).expand(padded(shape)).flatten()
-    return _reshaped(x, shape) if len(places) == x.size else Gather(shape, x, places, torch.arange(len(places)))
+    return reshaped(x, shape) if len(places) == x.size else Gather(shape, x, places, torch.arange(len(places)))
 
 
 def _combined(shape: Sequence[int], *terms: tuple[Any, Any]) -> Node:
@@ -105,7 +107,7 @@ def _with_vector(call: Call) -> Node:
     x, constant = sorted(call.arguments.values(), key=lambda one: not isinstance(one, Node))
     if isinstance(constant, Node):
         raise Unsupported("of two values that depend on the input")
-    return _reshaped(Matmul(x, torch.atleast_2d(constant)), call.result.shape)
+    return reshaped(Matmul(x, torch.atleast_2d(constant)), call.result.shape)
 
 
 def _addmm(call: Call) -> Node:
@@ -120,25 +122,11 @@ def _convolution(call: Call) -> Node:
 
 
 def _batch_norm(call: Call) -> Node:
-    if call.arguments.get("training") or call.arguments.get("running_var") is None:
+    if call.arguments.get("running_var") is None:
         raise Unsupported("with the statistics of its own input")
     eps = call.arguments.get("eps", call.arguments.get("epsilon"))
     scale = call.by_channel("weight", 1) / (call.by_channel("running_var", 1) + eps).sqrt()
-    return Affine(call.x, scale, call.by_channel("bias", 0) - scale * call.by_channel("running_mean", 0))
-
-
-def _same(call: Call) -> Node:
-    if call.result.dtype not in (torch.float32, torch.float64):
-        raise Unsupported(f"to {call.result.dtype}")
-    return _reshaped(call.x, call.result.shape)
-
-
-def _restrided(call: Call) -> Node:
-    """PyTorch does this to axes of length 1, to keep a layout."""
-    strides = zip(call.example.shape, call.example.stride(), call.result.stride(), strict=False)
-    if not (torch.equal(call.result.cpu().double(), call.example) and all(n == 1 or a == b for n, a, b in strides)):
-        raise Unsupported
-    return call.x
+    return Affine(Affine(call.x, shift=-call.by_channel("running_mean", 0)), scale, call.by_channel("bias", 0))
 
 
 def _moved(call: Call) -> Node:
@@ -158,12 +146,14 @@ def _moved(call: Call) -> Node:
 
     nodes, terms = [one for one in tree_leaves(arguments) if isinstance(one, Node)], []
     constant = run(-1)
+    if not constant.isfinite().all():
+        raise Unsupported("with an infinite constant")
     for nth, node in enumerate(nodes):
         places = (run(nth) - constant).flatten().long() - 1
         if len(places) == node.size and torch.equal(places, torch.arange(node.size)):
-            return _reshaped(node, call.result.shape)
+            return reshaped(node, call.result.shape)
         terms.append(Gather(call.result.shape, node, places[places >= 0], (places >= 0).nonzero()[:, 0]))
-    return Affine(Sum(*terms), shift=constant)
+    return Affine(Sum(*terms), shift=constant.to(call.result.dtype).double())
 
 
 def _summed(call: Call, is_mean: bool = False) -> Node:
@@ -177,20 +167,20 @@ def _summed(call: Call, is_mean: bool = False) -> Node:
 def _separable(call: Call) -> Node:
     """A linear operation that treats each plane alike, down and across in turn. Its two matrices are measured."""
     height, width = call.example.shape[-2:]
-    across = call.on(torch.eye(width).double()[:, None, None].expand(-1, 1, height, -1))[:, 0, 0].T
-    down = call.on(torch.eye(height).double()[:, None, :, None].expand(-1, 1, -1, width))[:, 0, :, 0].T
+    across = call.on(torch.eye(width)[:, None, None].expand(-1, 1, height, -1))[:, 0, 0].T
+    down = call.on(torch.eye(height)[:, None, :, None].expand(-1, 1, -1, width))[:, 0, :, 0].T
     return Matmul(Matmul(call.x, across), down / down[0].sum(), -2)
 
 
 def _larger(a: Node, b: Node, difference: Node | None = None) -> Node:
-    return Maximum(b, Nonlinear(difference or Sum(a, Affine(b, -1)), RELU), a)
+    return Maximum(b, Nonlinear(Rounded(difference or Sum(a, Affine(b, -1)), None), RELU), a)
 
 
 def _extreme(call: Call, sign: int) -> Node:
     """Of two operands."""
     a, b = sorted(call.arguments.values(), key=lambda one: not isinstance(one, Node))
     if not isinstance(b, Node):
-        return _limited(_broadcast(a, call.result.shape), sign, b)
+        return _limited(_broadcast(a, call.result.shape), sign, b, call.result.dtype)
     return Affine(_larger(*(_combined(call.result.shape, (sign, one)) for one in (a, b))), sign)
 
 
@@ -209,7 +199,7 @@ def _greatest(call: Call) -> Node:
             for part in (places[:half], places[-half:])
         )
         x, places = _larger(*pair), torch.arange(half * count).view(half, count)
-    return _reshaped(x, call.result.shape)
+    return reshaped(x, call.result.shape)
 
 
 def _max_pool(call: Call) -> Node:
@@ -230,16 +220,21 @@ def _max_pool(call: Call) -> Node:
     return x
 
 
-def _limited(x: Node, sign: int, limit: Any) -> Node:
-    """At least ``limit``; with a ``sign`` of −1, at most."""
-    return Affine(Nonlinear(Affine(x, sign, -sign * limit), RELU), sign, limit)
+def _limited(x: Node, sign: int, limit: Any, dtype: torch.dtype) -> Node:
+    """At least ``limit``; with a ``sign`` of −1, at most. A limit that is far away is never added to x."""
+    largest = torch.finfo(dtype).max
+    least = sign * torch.as_tensor(limit, dtype=torch.float64).clamp(-largest, largest).to(dtype).double()
+    x = Affine(x, sign)
+    if (least < 0).any():
+        return Affine(_larger(Affine(x, 0, least), x), sign)
+    return Affine(Nonlinear(Rounded(Affine(x, 1, -least), None), RELU), sign, sign * least)
 
 
 def _clamp(call: Call) -> Node:
     given, x = {name.removesuffix("_val"): value for name, value in call.arguments.items()}, call.x
     for sign, limit in ((1, given.get("min")), (-1, given.get("max"))):
         if limit is not None:
-            x = _limited(x, sign, limit)
+            x = _limited(x, sign, limit, call.result.dtype)
     return x
 
 
@@ -248,36 +243,61 @@ def _leaky_relu(call: Call) -> Node:
     return _combined(call.result.shape, (slope, call.x), (1 - slope, Nonlinear(call.x, RELU)))
 
 
-_GROUPS: dict[str, Callable[[Call], Node]] = {
-    "view _unsafe_view squeeze unsqueeze alias detach clone _to_copy": _same,
-    "permute transpose t slice select expand repeat cat stack split split_with_sizes unbind flip roll index "
-    "index_select constant_pad_nd reflection_pad1d replication_pad1d slice_scatter select_scatter copy "
-    "pixel_shuffle pixel_unshuffle upsample_nearest1d": _moved,
-    "add": _add,
-    "sub": partial(_add, sign=-1),
-    "rsub": partial(_add, sign=-1, order=-1),
-    "neg": lambda call: Affine(call.x, -1),
-    "mul": _multiply,
-    "div": _divide,
-    "as_strided": _restrided,
-    "mv dot": _with_vector,
-    "mm bmm": lambda call: _product(*call.arguments.values()),
-    "addmm": _addmm,
-    "convolution _convolution": _convolution,
-    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm "
-    "miopen_batch_norm": _batch_norm,
-    "sum": _summed,
-    "mean": partial(_summed, is_mean=True),
-    "avg_pool2d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d "
-    "_upsample_bilinear2d_aa reflection_pad2d replication_pad2d": _separable,
-    "max_pool2d_with_indices max_pool2d adaptive_max_pool2d": _max_pool,
-    "max amax": _greatest,
-    "maximum": partial(_extreme, sign=1),
-    "minimum": partial(_extreme, sign=-1),
-    "relu": lambda call: Nonlinear(call.x, RELU),
-    "clamp clamp_min clamp_max hardtanh": _clamp,
-    "leaky_relu": _leaky_relu,
-    "sigmoid": lambda call: Nonlinear(call.x, SIGMOID),
-    "tanh": lambda call: Affine(Nonlinear(Affine(call.x, 2), SIGMOID), 2, -1),
-}
-OPERATIONS = {name: rule for names, rule in _GROUPS.items() for name in names.split()}
+Rule = Callable[[Call], Node]
+
+
+def _by_name(groups: Mapping[str, Rule]) -> dict[str, Rule]:
+    return {f"aten.{name}": rule for names, rule in groups.items() for name in names.split()}
+
+
+COPIES = _by_name(
+    {
+        "clone _to_copy": lambda call: call.x,
+        "repeat cat stack flip roll constant_pad_nd reflection_pad1d replication_pad1d copy fill zero pixel_shuffle "
+        "pixel_unshuffle upsample_nearest1d": _moved,
+    }
+)
+_EXACT = COPIES | _by_name(
+    {
+        "index index_select": _moved,
+        "neg": lambda call: Affine(call.x, -1),
+        "max_pool2d_with_indices max_pool2d adaptive_max_pool2d": _max_pool,
+        "max amax": _greatest,
+        "maximum": partial(_extreme, sign=1),
+        "minimum": partial(_extreme, sign=-1),
+        "relu": lambda call: Nonlinear(call.x, RELU),
+        "clamp clamp_min clamp_max hardtanh": _clamp,
+    }
+)
+OPERATIONS = _EXACT | _by_name(
+    {
+        "add": _add,
+        "sub": partial(_add, sign=-1),
+        "rsub": partial(_add, sign=-1, order=-1),
+        "mul": _multiply,
+        "div": _divide,
+        "mv dot": _with_vector,
+        "mm bmm": lambda call: _product(*call.arguments.values()),
+        "addmm": _addmm,
+        "convolution _convolution": _convolution,
+        "native_batch_norm _native_batch_norm_legit_no_training cudnn_batch_norm miopen_batch_norm": _batch_norm,
+        "sum": _summed,
+        "mean": partial(_summed, is_mean=True),
+        "avg_pool2d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d "
+        "_upsample_bilinear2d_aa reflection_pad2d replication_pad2d": _separable,
+        "leaky_relu": _leaky_relu,
+        "sigmoid": lambda call: Nonlinear(call.x, SIGMOID),
+        "tanh": lambda call: Affine(Nonlinear(Affine(call.x, 2), SIGMOID), 2, -1),
+    }
+)
+
+
+def node_of(name: str, call: Call) -> Node:
+    """The operation's result, with an allowance for its rounding unless it only chooses among its inputs."""
+    if name not in OPERATIONS:
+        raise Unsupported
+    if (dtype := call.result.dtype) not in (torch.float32, torch.float64):
+        raise Unsupported(f"with results of {dtype}")
+    node, given = OPERATIONS[name](call), zip(*map(tree_leaves, (call.arguments, call.examples)), strict=True)
+    narrows = any(isinstance(one, Node) and example.dtype.itemsize > dtype.itemsize for one, example in given)
+    return node if name in _EXACT and not narrows else Rounded(node, dtype)

@@ -1,7 +1,7 @@
 """What is left of a network within one region: its unstable units, each affine in the input and the earlier ones."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -27,13 +27,15 @@ class TooLarge(Exception):
 
 @dataclass(frozen=True)
 class Layer:
-    """z = matrix·v + bias, where v is the input's offset followed by the outputs of all earlier units."""
+    """z = matrix·v + bias ± error, where v is the input's offset followed by the outputs of all earlier units."""
 
     activation: Activation
     units: slice
     matrix: Any
     bias: Tensor
     """[units, 1]."""
+    error: Tensor
+    """[units]: how far rounding may move z."""
 
     @cached_property
     def products(self) -> tuple[Tensor, Tensor]:
@@ -65,7 +67,7 @@ class Problem:
     @cached_property
     def single(self) -> Self:
         """In float32, which serves for searching, but never for a proof."""
-        layers = [replace(layer, bias=layer.bias.float()) for layer in self.layers]
+        layers = [replace(layer, bias=layer.bias.float(), error=layer.error.float()) for layer in self.layers]
         return replace(self, region=self.region.to(torch.float32), layers=layers)
 
     def before(self, depth: int) -> Self:
@@ -103,7 +105,7 @@ def reduce(crown: Crown, objectives: Tensor) -> Reduced:
     }
     needed, spent = np.arange(ends[-1]) < inputs, 0
 
-    def affine(start: Node, linear: Coefficients) -> Any:
+    def affine(start: Node, linear: Coefficients) -> tuple[Any, Tensor]:
         nonlocal spent
         table = linear.values.new_zeros(int(ends[-1]), linear.values.shape[-1])
 
@@ -113,33 +115,35 @@ def reduce(crown: Crown, objectives: Tensor) -> Reduced:
             return own.values * own.crop(slopes[node])
 
         crown.deadline.check()
-        table[:inputs] = graph.backward(start, linear, linearise)
+        table[:inputs], slack = graph.backward(start, linear, linearise, crown.errors)
         found = sparse.csr_array(table.numpy().T)
         needed[found.indices] = True
         if (spent := spent + found.nnz) > MOST_WEIGHTS:
             raise TooLarge
-        return found
+        return found, slack
 
-    def from_the_last() -> Iterator[tuple[Nonlinear, Tensor, Any]]:
+    def stacked(start: Node, batches: Iterable[Coefficients]) -> tuple[Any, Tensor]:
+        matrices, slacks = zip(*(affine(start, batch) for batch in batches), strict=True)
+        return sparse.vstack(matrices).tocsr(), torch.cat(slacks)
+
+    def from_the_last() -> Iterator[tuple[Nonlinear, Tensor, Any, Tensor]]:
         for node in reversed(nodes):
             source, wanted = node.inputs[0], unstable[node] & torch.from_numpy(needed)[columns[node]]
             if batches := [*graph.batches(wanted)]:
-                matrix = sparse.vstack(
-                    [affine(source, Coefficients.of_units(some, crown.centre[source])) for some in batches]
-                )
+                matrix, error = stacked(source, (Coefficients.of_units(some, crown.centre[source]) for some in batches))
                 units, order = torch.cat(batches).sort()
-                yield node, units, matrix.tocsr()[order.numpy()]
+                yield node, units, matrix[order.numpy()], error[order]
 
     last = graph.nodes[-1]
-    weights = sparse.vstack([affine(last, Coefficients.of_flat(part.T, last.shape)) for part in objectives.split(64)])
+    weights, slack = stacked(last, (Coefficients.of_flat(part.T, last.shape) for part in objectives.split(64)))
     parts, kept = [*from_the_last()][::-1], np.flatnonzero(needed)
     layers, centre, bounds = [], objectives.new_zeros(inputs), objectives.new_zeros(2, 0)
-    for node, units, matrix in parts:
+    for node, units, matrix, error in parts:
         source, matrix, done = node.inputs[0], matrix[:, kept[: len(centre)]].sorted_indices(), bounds.shape[1]
         bias = crown.centre[source].flatten()[units] - torch.from_numpy(matrix @ centre.numpy())
-        layers.append(Layer(node.activation, slice(done, done + len(units)), matrix, bias[:, None]))
+        layers.append(Layer(node.activation, slice(done, done + len(units)), matrix, bias[:, None], error))
         centre = torch.cat([centre, crown.centre[node].flatten()[units]])
         bounds = torch.cat([bounds, torch.stack(crown.bounds[source]).flatten(1)[:, units]], dim=1)
-    weights = torch.from_numpy(weights.tocsr()[:, kept].toarray())
-    constants = objectives @ crown.centre[last].flatten() - weights @ centre
+    weights = torch.from_numpy(weights[:, kept].toarray())
+    constants = objectives @ crown.centre[last].flatten() - weights @ centre - slack
     return Reduced(Problem(crown.region, layers), weights.T.contiguous(), constants, *bounds)

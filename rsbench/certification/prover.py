@@ -7,14 +7,16 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rsbench.attacks.threats import ThreatGrid
 from rsbench.certification import milp
 from rsbench.certification.branch import Search
 from rsbench.certification.crown import Crown
 from rsbench.certification.decisions import decision_of
-from rsbench.certification.problem import TooLarge, reduce
+from rsbench.certification.problem import MOST_WEIGHTS, TooLarge, reduce
 from rsbench.certification.region import Region
+from rsbench.certification.rounding import Overflow
 from rsbench.certification.trace import NotCertifiable, trace
 from rsbench.core.classifier import Classifier
 from rsbench.core.compute import full_precision
@@ -23,7 +25,7 @@ from rsbench.core.seeds import make_generator
 
 METHODS = ("", "crown", "tuned-slopes", "branch-and-bound", "milp")
 """The store has their places, so a new one goes at the end."""
-_CHECKED_POINTS = 3
+_CHECKED_POINTS, _CLASSES = 3, 64  # the latter are bounded at a time
 _LEAST_MARGIN, _ROUNDING_FACTOR, _MOST_DIFFERENCE = 1e-5, 10, 1e-3  # the first and last as shares of the scores
 _RANGE = 60  # of log-probabilities that float32 holds in full precision
 _TIGHTENING_SHARE, _BRANCHING_SHARE = 1 / 3, 1 / 4  # of the time that is left; the latter if MILP follows
@@ -47,7 +49,7 @@ class Prover:
 
     @torch.no_grad()
     def margin(self, x: Tensor, grid: ThreatGrid, level: int) -> float:
-        """By how much the true class must lead, to allow for rounding. It also checks the graph against the model."""
+        """By how much the true class must lead, so that no softmax ties it. Also checks the graph against the model."""
         threat = grid.around(x.repeat_interleave(_CHECKED_POINTS, 0), level)
         points = torch.cat([x, threat.random_corner(make_generator("margin"))])
         with full_precision(x.device):
@@ -65,14 +67,13 @@ class Prover:
     def prove(self, x: Tensor, label: int, grid: ThreatGrid, levels: range, seconds: float, refutes: Refutes) -> Proof:
         """CROWN halves the ``levels``. The costlier methods then go up from the first that it has left."""
         margin, deadline, proof = self.margin(x, grid, levels[-1]), Deadline(seconds), Proof(levels[0] - 1)
-        each = torch.eye(self.graph.nodes[-1].size, dtype=torch.float64)
-        leads, failed = (each[label] - each)[torch.arange(len(each)) != label], levels.stop
+        failed = levels.stop
 
         def bounded(level: int) -> tuple[Crown, Tensor]:
             crown = Crown(self.graph, Region.around(x, grid, level), deadline)
-            return crown, leads[~(crown.lowest(leads) > margin)]
+            return crown, _open_classes(crown, label, margin)
 
-        with contextlib.suppress(TimeUp, TooLarge):
+        with contextlib.suppress(TimeUp, TooLarge, Overflow):
             while failed - proof.level > 1:
                 crown, left = bounded(level := (proof.level + failed) // 2)
                 if len(left):
@@ -82,10 +83,27 @@ class Prover:
             for level in range(failed, levels.stop):
                 crown, left = first if level == failed else bounded(level)
                 submit = partial(_submit, refutes, crown.region, level)
-                if not (method := _solved(crown, left, margin, submit) if len(left) else "crown"):
+                if not (method := _solved(crown, _leads(crown, label, left), margin, submit) if len(left) else "crown"):
                     break
                 proof = Proof(level, method)
         return proof
+
+
+def _leads(crown: Crown, label: int, others: Tensor) -> Tensor:
+    """[others, N]: the weights of the class scores that give the true class's lead over each of the ``others``."""
+    if len(others) * (count := crown.graph.nodes[-1].size) > MOST_WEIGHTS:
+        raise TooLarge
+    return (F.one_hot(torch.tensor(label), count) - F.one_hot(others, count)).double()
+
+
+def _open_classes(crown: Crown, label: int, margin: float) -> Tensor:
+    """Those that the true class is not shown to lead by the margin."""
+    crown.deadline.check()
+    low, high = (bound.flatten() for bound in crown.bounds[crown.graph.nodes[-1]])
+    others = (~(low[label] - high > margin) & (torch.arange(len(high)) != label)).nonzero()[:, 0]
+    if not len(others):
+        return others
+    return torch.cat([some[~(crown.lowest(_leads(crown, label, some)) > margin)] for some in others.split(_CLASSES)])
 
 
 def _submit(refutes: Refutes, region: Region, level: int, offset: Tensor) -> bool:

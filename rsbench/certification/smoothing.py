@@ -51,12 +51,12 @@ class Smoothed:
         is_chosen = int(self.votes(x, _CHOOSING_DRAWS).argmax()) == label
         return certified_radius(int(self.votes(x, draws)[label]) if is_chosen else 0, draws, self.sigma)
 
-    def is_wrong(self, x: Tensor, label: int) -> bool:
-        """Whether fresh draws show that another class is more probable."""
+    def is_wrong(self, x: Tensor, label: int, tests: int) -> bool:
+        """Whether fresh draws show another class to be more probable. A sample's ``tests`` share the `FAILURE`."""
         if (rival := int(self.votes(x, _CHOOSING_DRAWS).argmax())) == label:
             return False
         won, lost = self.votes(x, _TESTING_DRAWS)[[rival, label]].tolist()
-        return bool(scipy.stats.binom.sf(won - 1, won + lost, 0.5) <= FAILURE)
+        return bool(scipy.stats.binom.sf(won - 1, won + lost, 0.5) <= FAILURE / tests)
 
     def broken_at(self, x: Tensor, label: int, grid: ThreatGrid, levels: range) -> int | None:
         """The first level at which PGD on the mean probability (Salman et al. 2019) finds a point that `is_wrong`."""
@@ -65,7 +65,7 @@ class Smoothed:
             for _ in range(_ATTACK_STEPS):
                 threat, point = threat.advance(point, self._gradient(point, label), 2.5 / _ATTACK_STEPS)
             point, inside = grid.rounded_inward(point, x, torch.tensor([level], device=x.device))
-            if inside.all() and self.is_wrong(point, label):
+            if inside.all() and self.is_wrong(point, label, len(grid) + 1):
                 return level
         return None
 

@@ -1,28 +1,44 @@
-"""A model's graph, from PyTorch's own tracing of one sample."""
+"""A model's graph, from the recorded operations of one call. An operation that is not known by its name is refused."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rsbench.certification.graph import Graph
-from rsbench.certification.nodes import Node
-from rsbench.certification.operations import OPERATIONS, Call, Unsupported
+from rsbench.certification.nodes import Affine, Gather, Node, Rounded, Sum
+from rsbench.certification.operations import COPIES, OPERATIONS, Call, Unsupported, node_of, reshaped
+from rsbench.certification.recording import Hidden, Recording, Step, record
 from rsbench.core.compute import full_precision
 from rsbench.core.errors import InputError, summary
 
 MOST_VALUES = 2**24
-_SOFTMAX = ("_softmax", "_log_softmax")
-_OF_THE_SHAPE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
-_TO_PYTHON = ("numpy", "tolist", "item", "__array__", "__dlpack__", "__float__", "__int__", "__index__", "__set__")
-_FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_SOFTMAX = ("aten._softmax", "aten._log_softmax")
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_NEVER_FAIL = {
+    f"aten.{name}"
+    for name in (
+        *(
+            "_softmax",
+            "_log_softmax",
+            "logsumexp",
+            "argmax",
+            "argmin",
+            "max",
+            "min",
+            "amin",
+            "topk",
+            "sort",
+            "all",
+            "any",
+        ),
+        *("linalg_vector_norm", "var", "std", "mm", "bmm", "addmm", "native_layer_norm", "native_group_norm"),
+    )
+}
+"""On any floating-point values, like the pointwise operations. They may serve an output that is not certified."""
 _FAMILIAR = {"native_layer_norm": "LayerNorm", "native_group_norm": "GroupNorm", "gelu": "GELU", "silu": "SiLU"}
 _FAMILIAR |= {"elu": "ELU", "softplus": "Softplus", "mkldnn_rnn_layer": "LSTM", "_prelu_kernel": "PReLU"}
 
@@ -39,142 +55,157 @@ class _Softmax:
     name: str
 
 
-class _Untraced(TorchFunctionMode):
-    """Notes the tensors whose values leave PyTorch's dispatcher. They would come back as constants."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[tuple[str, Tensor]] = []
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name, given = getattr(function, "__name__", ""), [*arguments, *(keywords or {}).values()]
-        leaving = [one for one in given if name in _TO_PYTHON or (name in _FROM_LISTS and not isinstance(one, Tensor))]
-        self.seen += [(name, one) for one in tree_leaves(leaving) if isinstance(one, Tensor)]
-        return function(*arguments, **keywords or {})
+Value = Node | _Softmax | NotCertifiable
+"""A refusal is handed on like a value, and is raised if it reaches the class scores."""
 
 
 def trace(function: Callable[[Tensor], Tensor], x: Tensor) -> Graph:
-    """``x`` is [1, ...]. An operation that the outputs depend on is in the graph, or is refused."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    untraced, record = _Untraced(), partial(make_fx, _error_on_data_dependent_ops=False)  # the reader judges those
-
-    def watched(x: Tensor) -> list[Tensor]:
-        with untraced:
-            scores = function(x)
-        return [scores, *(tensor for _, tensor in untraced.seen)]
-
-    with torch.no_grad(), full_precision(x.device):
-        try:
-            reader = _Reader(record(torch.func.functionalize(record(watched)(x.clone())))(x.clone()))
-        except Exception as error:
-            raise NotCertifiable(f"PyTorch cannot trace it ({summary(error)})") from error
-        reader.run(x.clone())
-    scores, *others = reader.outputs
-    for name in (name for (name, _), node in zip(untraced.seen, others, strict=True) if node):
-        raise NotCertifiable(f"values that depend on its input go through Python ({name}), where tracing cannot follow")
-    return _graph_of(scores)
+    """``x`` is [1, ...]."""
+    with torch.no_grad(), full_precision(x.device), torch.jit.optimized_execution(False):
+        recording = record(function, x)
+    reader = _Reader(recording)
+    for step in recording.steps:
+        reader.add(step)
+    if recording.reads:
+        raise NotCertifiable(
+            f"values that depend on its input go through Python or another thread ({recording.reads[0]}), where "
+            "tracing cannot follow"
+        ) from recording.error
+    if recording.error:
+        raise NotCertifiable(f"it cannot be traced ({summary(recording.error)})") from recording.error
+    return _graph_of(reader.read(recording.output) if isinstance(recording.output, Hidden) else None)
 
 
-class _Reader(fx.Interpreter):
-    """Runs the traced operations. Those that do not depend on the input leave only their values."""
+class _Reader:
+    """Follows what each block of memory holds, which makes views and operations in place alike."""
 
-    outputs: list[Node | _Softmax | NotCertifiable | None]
+    def __init__(self, recording: Recording) -> None:
+        self.held: dict[int, tuple[Value, Tensor]] = {}
+        """The value in each memory, and for each element of the memory its place in that value."""
+        self.write(recording.input, first := Node(recording.input.values.shape))
+        for buffer, values in recording.buffers:
+            nothing = Gather(values.shape, first, *torch.zeros(2, 0, dtype=torch.long))
+            is_usable = values.is_floating_point() and values.isfinite().all()
+            self.write(
+                buffer,
+                Affine(nothing, shift=_exact(values)) if is_usable else _refusal("a buffer", "of no finite floats"),
+            )
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module, garbage_collect_values=False)
-        self.extra_traceback = False
-        self.nodes: dict[fx.Node, Node | _Softmax | NotCertifiable] = {}
+    def read(self, tensor: Hidden) -> Value:
+        (value, places), shape = self.held[tensor.memory], tensor.values.shape
+        places = _view(places, tensor)
+        node = value.logits if isinstance(value, _Softmax) else value
+        if isinstance(node, NotCertifiable):
+            return node
+        is_whole = torch.equal(places, torch.arange(node.size))
+        if isinstance(value, _Softmax):
+            return value if is_whole else _refusal(value.name, "before its last step")
+        return reshaped(node, shape) if is_whole else Gather(shape, node, places, torch.arange(len(places)))
 
-    def run_node(self, step: fx.Node) -> Any:
-        result = super().run_node(step)
-        if "empty" in _name(step):  # circular padding fills one by parts, and a NaN left in it would spread
-            result = torch.zeros_like(result)
-        tags, deciding = set(getattr(step.target, "tags", ())), step.args[_name(step) == "index" :]
-        if tags & _DATA_DEPENDENT and any(
-            one in self.nodes for one in tree_leaves(deciding) if isinstance(one, fx.Node)
-        ):
-            raise NotCertifiable(f"it branches on its input, or takes a shape from it (aten.{_name(step)})")
-        if torch.Tag.nondeterministic_seeded in tags and "attention" not in _name(step):
-            raise NotCertifiable(f"it is random ({_name(step)})")
-        if step.op == "placeholder":
-            self.nodes[step] = Node(result.shape)
-        elif step.op == "output":
-            self.outputs = [self.nodes.get(one) for one in tree_leaves(step.args)]
-        elif _name(step) not in _OF_THE_SHAPE and self.nodes.keys() & step.all_input_nodes:
-            self.nodes[step] = self._read(step, result)
-        return result
+    def write(self, tensor: Hidden, value: Value) -> None:
+        size = tensor.values.untyped_storage().nbytes() // tensor.values.element_size()
+        places, written = torch.arange(size), _view(torch.arange(size), tensor)
+        if len(written) == size or tensor.memory not in self.held:
+            places[written] = torch.arange(len(written))
+        else:
+            kept = places[~torch.isin(places, written)]
+            (old, sources), new = self.held[tensor.memory], value
+            if isinstance(old, Node) and isinstance(new, Node):
+                parts = (old, sources[kept], kept), (new, torch.arange(len(written)), written)
+                value = Sum(*(Gather([size], *part) for part in parts))
+            else:
+                value = _first_refusal([old, new])
+        self.held[tensor.memory] = value, places
 
-    def _read(self, step: fx.Node, result: Any) -> Node | _Softmax | NotCertifiable:
-        """A refusal is handed on, and raised only if it reaches the class scores."""
-        part: Any = None
-        if step.target is operator.getitem:
-            step, part = step.args  # type: ignore[assignment]
-        name, given = _name(step), [self.nodes[one] for one in step.all_input_nodes if one in self.nodes]
-        for earlier in given:
-            if isinstance(earlier, _Softmax) and OPERATIONS.get(name) is not OPERATIONS["view"]:
-                is_idle = name in ("cat", "slice") and len(given) == 1 and result.numel() == earlier.logits.size
-                return earlier if is_idle else _refusal(earlier.name, "before its last step")
-            if not isinstance(earlier, Node):
-                return earlier
-        if not isinstance(result, Tensor):
-            return _refusal(name)
-        call = self._call(step, part, result)
+    def add(self, step: Step) -> None:
+        """An operation that could tell the model something of its input is refused at once."""
+        name, tags = step.operator._schema.name.replace("::", ".").removesuffix("_"), set(step.operator.tags)
+        hidden = [one for one in tree_leaves(step.arguments) if isinstance(one, Hidden)]
+        deciding = step.arguments["indices"] if name == "aten.index" else hidden
+        if torch.Tag.nondeterministic_seeded in tags and not (hidden and "attention" in name):
+            raise NotCertifiable(f"it is random ({name})")
+        if tags & _DATA_DEPENDENT and any(isinstance(one, Hidden) for one in deciding):
+            raise NotCertifiable(f"it branches on its input, or takes a shape from it ({name})")
+        if step.written and (step.written != ["self"] or not isinstance(step.arguments["self"], Hidden)):
+            raise _refusal(name, "to write into a tensor that was not computed in the same call")
+        values = {id(one): self.read(one) for one in hidden}
+        takes_integers = any(not one.values.is_floating_point() and one.values.dtype != torch.bool for one in hidden)
+        is_pointwise = name.startswith("aten.") and torch.Tag.pointwise in tags
+        never_fails = name in COPIES or (
+            (is_pointwise or name in _NEVER_FAIL or name in OPERATIONS) and not takes_integers
+        )
+        if not (never_fails and step.results and all(isinstance(one, Hidden) for one in step.results)):
+            raise _refusal(name)
+        if step.arguments.get("training"):
+            raise _refusal(name, "with the statistics of its own input")
+        first, *others = step.results
+        self.write(first, _value(name, step, values))
+        for other in others:
+            self.write(other, _refusal(name, "for more than its first result"))
+
+
+def _view(memory: Tensor, tensor: Hidden) -> Tensor:
+    """The elements of ``memory`` at which the tensor lies, flattened."""
+    return memory.as_strided(tensor.values.shape, tensor.values.stride(), tensor.values.storage_offset()).flatten()
+
+
+def _value(name: str, step: Step, values: dict[int, Value]) -> Value:
+    result, given = step.results[0].values, [*values.values()]
+    if not all(isinstance(one, Node) for one in given):
+        is_idle = name in ("aten.cat", "aten.clone", "aten._to_copy") and result.dtype in (torch.float32, torch.float64)
+        if is_idle and len(given) == 1 and isinstance(given[0], _Softmax) and result.numel() == given[0].logits.size:
+            return given[0]
+        return _first_refusal(given)
+    call = _call(step, values)
+    try:
         if name in _SOFTMAX and result.shape[call.arguments["dim"]] == result.numel():
             return _Softmax(call.x, name)
-        try:
-            if (
-                name not in OPERATIONS
-                or not result.is_floating_point()
-                or (part and OPERATIONS[name] is not OPERATIONS["split"])
-            ):
-                raise Unsupported
-            return OPERATIONS[name](call)
-        except Unsupported as error:
-            return _refusal(name, str(error))
-        except (RuntimeError, IndexError) as error:
-            return _refusal(name, f"in an unforeseen way ({summary(error)})")
-
-    def _call(self, step: Any, part: int | None, result: Tensor) -> Call:
-        schema = step.target._schema.arguments
-        given = {one.name: one.default_value for one in schema} | step.kwargs
-        given |= {one.name: value for one, value in zip(schema, step.args, strict=False)}
-        given = {name: [*value] if isinstance(value, list) else value for name, value in given.items()}
-
-        def function(*values: Any) -> Tensor:
-            count = sum(not one.kwarg_only for one in schema)
-            found = step.target(*values[:count], **dict(zip([*given][count:], values[count:], strict=True)))
-            return found if part is None else found[part]
-
-        arguments = tree_map_only(fx.Node, lambda one: self.nodes.get(one) or _exact(self.env[one]), given)
-        return Call(function, arguments, tree_map_only(fx.Node, lambda one: _exact(self.env[one]), given), result)
+        return node_of(name, call)
+    except Unsupported as error:
+        return _refusal(name, str(error))
+    except (RuntimeError, IndexError) as error:
+        return _refusal(name, f"in an unforeseen way ({summary(error)})")
 
 
-def _exact(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return value.detach().cpu().double() if value.is_floating_point() else value.cpu()
+def _call(step: Step, values: dict[int, Value]) -> Call:
+    given, count = step.arguments, sum(not one.kwarg_only for one in step.operator._schema.arguments)
+
+    def function(*arguments: Any) -> Tensor:
+        arguments = tree_map_only(Tensor, torch.clone, arguments) if step.written else arguments
+        keywords = dict(zip([*given][count:], arguments[count:], strict=True))
+        return tree_leaves(step.operator(*arguments[:count], **keywords))[0]
+
+    exact = tree_map_only(Tensor, _exact, given)
+    arguments = tree_map_only(Hidden, lambda one: values[id(one)], exact)
+    examples = tree_map_only(Hidden, lambda one: one.values, exact)
+    return Call(function, arguments, examples, step.results[0].values)
 
 
-def _name(step: fx.Node) -> str:
-    return getattr(step.target, "__name__", "").partition(".")[0]
+def _exact(values: Tensor) -> Tensor:
+    return values.detach().cpu().double() if values.is_floating_point() else values.cpu()
 
 
 def _refusal(name: str, use: str = "") -> NotCertifiable:
-    called = f"{_FAMILIAR[name]} (aten.{name})" if name in _FAMILIAR else f"aten.{name}"
-    return NotCertifiable(f"it uses {called}{f' {use}' * bool(use)}, for which rsbench has no bounds")
+    familiar = _FAMILIAR.get(name.removeprefix("aten."))
+    called = f"{familiar} ({name})" if familiar else name
+    return NotCertifiable(f"it uses {f'{called} {use}'.strip()}, for which rsbench has no bounds")
 
 
-def _graph_of(last: Node | _Softmax | NotCertifiable | None) -> Graph:
+def _first_refusal(values: list[Value]) -> NotCertifiable:
+    first = next(one for one in values if not isinstance(one, Node))
+    return _refusal(first.name, "before its last step") if isinstance(first, _Softmax) else first
+
+
+def _graph_of(last: Value | None) -> Graph:
     if not isinstance(last, Node | _Softmax):
         raise last or NotCertifiable("its traced outputs do not depend on its input")
     ordered: dict[Node, None] = {}
-    waiting = [last.logits if isinstance(last, _Softmax) else last]
+    waiting: list[Node] = [Rounded(last.logits if isinstance(last, _Softmax) else last, torch.float32)]
     while waiting:
         if missing := [source for source in waiting[-1].inputs if source not in ordered]:
             waiting += missing
         else:
             ordered.setdefault(waiting.pop())
-    if (size := sum(node.size for node in ordered)) > MOST_VALUES:
+    if (size := sum(node.size for node in ordered if not isinstance(node, Rounded))) > MOST_VALUES:
         raise NotCertifiable(f"its graph has {size:,} values, and the limit is {MOST_VALUES:,}")
-    return Graph([*ordered], isinstance(last, _Softmax) and last.name == "_softmax")
+    return Graph([*ordered], isinstance(last, _Softmax) and last.name == "aten._softmax")

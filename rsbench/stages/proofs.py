@@ -15,6 +15,7 @@ from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.judge import Judge
 from rsbench.certification.prover import METHODS, Prover
 from rsbench.certification.smoothing import Smoothed
+from rsbench.core.digest import digest
 from rsbench.core.progress import progress_bar
 from rsbench.core.seeds import make_generator
 from rsbench.stages.handles import probe_images
@@ -24,7 +25,7 @@ from rsbench.storage import keys
 log = logging.getLogger(__name__)
 BY_SOLVER = Attack("certify", print)
 """Is credited with the counterexamples of branch and bound and of MILP. It is never run."""
-_SAVE_EVERY_SECONDS = 10
+_SAVE_EVERY_SECONDS, _NOISY_COPIES = 10, 16
 Work = Callable[[Shard, int, Tensor, Tensor], Sequence[float]]
 """Is given a shard, a row of it, that row's input [1, ...] and its label [1]."""
 
@@ -98,10 +99,19 @@ def smooth(runner: AttackRunner, sigma: float, draws: int) -> np.ndarray:
     def work(shard: Shard, row: int, x: Tensor, label: Tensor) -> tuple[float, float]:
         generator = make_generator(runner.model.seed, "smoothing", int(shard.split.index[row]))
         model = Smoothed(runner.deployed, sigma, generator)
-        if (radius := model.radius(x, int(label), draws)) <= 0 and model.is_wrong(x, int(label)):
+        if (radius := model.radius(x, int(label), draws)) <= 0 and model.is_wrong(x, int(label), len(grid) + 1):
             return -1, 0
         level = model.broken_at(x, int(label), grid, range(int((eps <= radius).sum()), len(eps)))
         return radius if radius > 0 else -1, np.inf if level is None else eps[level]
 
-    key = keys.proofs(grid, sigma, draws, runner.model.seed)
+    key = digest([keys.proofs(grid, sigma, draws, runner.model.seed), _under_noise(runner, sigma)])
     return _of_each_sample(runner, "smoothing", key, ("radius", "broken_at"), work)
+
+
+def _under_noise(runner: AttackRunner, sigma: float) -> Tensor | None:
+    """What a user's model answers outside the range of the data. Its key covers only the inside."""
+    if runner.model.is_competitor:
+        return None
+    x = probe_images(runner.dataset, runner.context.device).repeat_interleave(_NOISY_COPIES, 0)
+    noise = torch.randn(x.shape, generator=make_generator("smoothing")).to(x)
+    return (runner.deployed.log_probs(x + sigma * noise).nan_to_num(1, 1, 1) * 100).round() + 0

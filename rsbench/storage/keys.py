@@ -18,7 +18,7 @@ from rsbench.training.loop import Recipe
 from rsbench.uq.attack import SCHEDULES
 
 _BUDGET, _TRAINING, _JUDGE, _SCORES, _SCORE_ATTACK = 1, 1, 1, 1, 1  # the versions
-_REGRESSOR, _REGRESSION_ATTACK, _ACTIVE, _PROOFS = 1, 1, 1, 1
+_REGRESSOR, _REGRESSION_ATTACK, _ACTIVE, _PROOFS = 1, 1, 1, 2
 _RECIPE = ("epochs", "batch_size", "learning_rate", "cooldown", "weight_decay", "augmentation")
 BUDGETS, CHECKPOINTS, UNFINISHED, SHARDS, IMAGES = "budgets", "checkpoints", "unfinished", "shards", "images"
 RESULTS, WITNESSES, SCORES, CLEAN = "attacks", "witnesses", "uncertainty", "clean"

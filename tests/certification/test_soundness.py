@@ -20,7 +20,7 @@ from rsbench.certification.region import Region
 from rsbench.certification.trace import trace
 from rsbench.core.deadline import Deadline
 
-NEVER, ROUNDING = Deadline(None), 2e-5
+NEVER = Deadline(None)
 ONE = torch.ones(1, 1, dtype=torch.float64)
 
 
@@ -36,18 +36,19 @@ def check_bounds(name, seed, norm, eps):
     net, x, graph = traced(name, seed)
     (grid, region), weights = ball(x, norm, eps), torch.cat([torch.eye(3), -torch.eye(3)]).double()
     crown, reached = Crown(graph, region, NEVER), attacked(net, x, grid, weights, 10)
-    assert (crown.lowest(weights) <= reached + ROUNDING).all()
+    assert (crown.lowest(weights) <= reached).all()
 
     reduced = reduce(crown, weights)
     search = Search(reduced, lambda _: False)
     search.tighten(NEVER)
     problem, objectives = reduced.problem, (reduced.weights, reduced.constants)
     parts = tuned(problem, *objectives, Subproblems.whole(problem, search.low, search.high, 6), 8, NEVER)[0]
-    assert (proved_bound(problem, *objectives, parts) <= reached + ROUNDING).all()
+    assert (proved_bound(problem, *objectives, parts) <= reached).all()
 
     points = grid.around(x.repeat_interleave(6, 0)).random_corner(torch.default_generator)
     v = problem.run((points - x).flatten(1).T.double())
-    assert torch.allclose(v.T @ reduced.weights + reduced.constants, net(points).double() @ weights.T, atol=ROUNDING)
+    allowance = net(points).double() @ weights.T - (v.T @ reduced.weights + reduced.constants)
+    assert -2e-5 < allowance.min() <= allowance.max() < 0.01
     for layer in problem.layers:
         z = layer.products[0] @ v[: problem.inputs + layer.units.start] + layer.bias
         assert (search.low[layer.units] - 1e-6 <= z.T).all()
