@@ -102,7 +102,7 @@ def cascade(module, x, y, case, seed, schedule=None, proposer=None, repair=True)
     ``proposer`` takes the place of the fused copy that the attack queries.
     """
     model = examine(module, ModelSpec(), x[:4], int(y.max()) + 1).model
-    model.is_external = repair
+    model.trusted_gradients = not repair
     right = model.predict(x).classes == y
     attack = Attack("adaptive", lambda context: adaptive(context, schedule))
     generator, grid = (

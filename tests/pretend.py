@@ -181,6 +181,7 @@ def pretend(kind="cuda"):
     if kind == "cuda":
         answers |= {"device_count": 1, "current_device": 0, "get_device_name": "pretend", "is_bf16_supported": True}
         answers |= {"mem_get_info": (2**34, 2**34), "is_current_stream_capturing": False}
+        answers |= {"_exchange_device": 0, "_maybe_exchange_device": 0}
     importlib.import_module("torch._dynamo")  # before the mocks: it looks at the devices once
 
     with ExitStack() as stack:

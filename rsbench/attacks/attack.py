@@ -47,11 +47,8 @@ class Attack:
     needs_surrogate: bool = False
     version: str = "1"
     """Change this when a change of code makes stored results stale."""
-    revision: Callable[[bool, int, type[Threat]], int] = lambda *_: 1
-    """For a change that alters only some results. It is told (whether the model is a user's, its classes, the norm)."""
-
-    def version_for(self, is_users: bool, n_classes: int, norm: type[Threat]) -> str:
-        return self.version + f".{(revision := self.revision(is_users, n_classes, norm))}" * (revision > 1)
+    needs_gradient: bool = True
+    """Whether it may stand still where the model gives no gradient."""
 
 
 class AttackResult(NamedTuple):

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from rsbench.core.classifier import Classifier
-from rsbench.core.dense import fastest_kernels
 
 log = logging.getLogger(__name__)
 _DRAWS = (1,)
@@ -20,12 +19,9 @@ _AGREEMENT = 1e-3  # relative; rounding stays far below this, and a wrong fold f
 
 
 def fused(model: Classifier, probe: Tensor) -> Classifier:
-    """A frozen copy with batch norm folded and channels-last weights, as far as it agrees on ``probe``.
-
-    On a CPU, a competitor's dense layers run in oneDNN too.
-    """
+    """A frozen copy with batch norm folded and channels-last weights, as far as it agrees on ``probe``."""
     if (
-        (model.random and model.is_external)
+        (model.random and not model.trusted_gradients)
         or getattr(model, "reset", None)
         or not any(isinstance(module, nn.Conv2d) for module in model.modules())
     ):
@@ -38,8 +34,6 @@ def fused(model: Classifier, probe: Tensor) -> Classifier:
                 _fold_batch_norm(candidate, probe)
             if channels_last:
                 candidate.to(memory_format=torch.channels_last)
-            if not model.is_external:
-                candidate.kernels = fastest_kernels(probe.device)
             if all(map(_agrees, _response(candidate, probe), expected)):
                 return candidate
         except Exception as error:  # users' code may hold what cannot be copied, or call view() on activations
@@ -48,7 +42,7 @@ def fused(model: Classifier, probe: Tensor) -> Classifier:
 
 
 def _response(model: Classifier, probe: Tensor) -> tuple[Tensor, Tensor]:
-    with torch.enable_grad(), model.kernels():
+    with torch.enable_grad():
         x = probe.clone().requires_grad_()
         raw = model(x, _DRAWS[: model.random])
         value = model.class_scores(raw)[:, 0].sum()

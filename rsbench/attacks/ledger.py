@@ -9,7 +9,8 @@ import numpy as np
 WORST_CASE = "worst-case"
 BY_UNCERTAINTY = "uncertainty"
 """Is credited with the wrong answers that the attacks on uncertainty find."""
-RESERVED = (WORST_CASE, BY_UNCERTAINTY, "clean", "checks")
+CHECKS = "checks"
+RESERVED = (WORST_CASE, BY_UNCERTAINTY, "clean", CHECKS)
 
 
 class Ledger:
@@ -51,6 +52,8 @@ class AttackRecord:
     """How many samples raised each flag."""
     targets: np.ndarray | None = None
     """[n], of a targeted attack: −1 where a sample is of the target class, or wrong when clean."""
+    stalled: int = 0
+    """How many samples it could not move, for lack of a gradient or of a valid point."""
 
 
 @dataclass
@@ -74,6 +77,8 @@ class Record:
     """Of a model that may abstain. Its ``ledger`` also counts the samples that it rejects when clean."""
     unfinished: Sequence[str] = ()
     """The attacks that the time limit cut short."""
+    other_costs: dict[str, tuple[int, int, float]] = field(default_factory=dict)
+    """The (forwards, backwards, seconds) of work that has no row of results."""
     proved: np.ndarray = field(init=False)
     """The largest ε at which each sample is proved to stay right. NaN where that was never tried."""
     proved_by: np.ndarray = field(init=False)
@@ -85,6 +90,11 @@ class Record:
         """[len(grid)]: the share that is proved, if every sample was tried."""
         is_proved = (self.proved[:, None] >= np.array(grid, float)) & ~self.wrong[:, None]
         return None if np.isnan(self.proved).any() else is_proved.mean(0)
+
+    @property
+    def untested(self) -> int:
+        """How many of the samples that are right when clean even the most mobile of its attacks could not move."""
+        return min([int((~self.wrong).sum()), *(one.stalled for one in self.attacks.values())])
 
     @property
     def wrong(self) -> np.ndarray:

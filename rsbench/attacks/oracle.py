@@ -99,7 +99,7 @@ class ModelOracle:
         seeds = self.fresh_draws() if draws is None else draws
         response = Response(*self.batcher.map(lambda part, these: self._query(part, these, loss, seeds), x, rows))
         passes = len(x) * max(1, len(seeds))
-        self.counter.count(passes, passes if loss else 0)
+        self.counter.count(passes, passes if loss and self.model.differentiable else 0)
         if loss:
             size = response.gradient.flatten(1).abs().amax(1)
             self.counter.flag("nan_gradient", rows, size.isnan())
@@ -117,7 +117,7 @@ class ModelOracle:
     def _query(self, x: Tensor, rows: Tensor, loss: Loss | None, draws: Sequence[int]) -> Response:
         with torch.set_grad_enabled(loss is not None):
             x = x.detach().requires_grad_(loss is not None)
-            with self.model.kernels(), SoftReLUs(loss.width) if isinstance(loss, Softened) else nullcontext():
+            with SoftReLUs(loss.width) if isinstance(loss, Softened) else nullcontext():
                 raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
             reader: Any = Aimed(self.model, self.rule, self.labels[rows]) if self.rule else self.model
             reader = reader if self.targets is None else _Targeted(reader, self.labels[rows], self.targets[rows])

@@ -25,10 +25,6 @@ def _stepped(config: AttackConfig, grid: ThreatGrid) -> int:
     return 2 * config.steps * len(grid)
 
 
-def _adaptive_revision(is_users: bool, n_classes: int, norm: type[Threat]) -> int:
-    return 3 if norm.near else 1 + (is_users or n_classes > 10)
-
-
 _Aimable = partial(Attack, takes_target=True)
 _OURS = (
     _Aimable("fgsm", fgsm, "One step on the cross-entropy", lambda _, grid: 2 + len(grid), stands_alone=True),
@@ -53,9 +49,26 @@ _OURS = (
         ("queries",),
         any_goal=True,
         descends=True,
+        version="2",
+        needs_gradient=False,
     ),
-    _Aimable("transfer", transfer, "Examples made on a surrogate model", _stepped, ("steps",), needs_surrogate=True),
-    _Aimable("noise", noise, "Random corners of the ball", lambda _, grid: CORNERS * len(grid), any_goal=True),
+    _Aimable(
+        "transfer",
+        transfer,
+        "Examples made on a surrogate model",
+        _stepped,
+        ("steps",),
+        needs_surrogate=True,
+        needs_gradient=False,
+    ),
+    _Aimable(
+        "noise",
+        noise,
+        "Random corners of the ball",
+        lambda _, grid: CORNERS * len(grid),
+        any_goal=True,
+        needs_gradient=False,
+    ),
     _Aimable(
         "adaptive",
         adaptive,
@@ -63,7 +76,8 @@ _OURS = (
         adaptive_passes,
         ("effort",),
         descends=True,
-        revision=_adaptive_revision,
+        version="2",
+        needs_gradient=False,
     ),
 )
 ATTACKS = {attack.name: attack for attack in _OURS}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -69,7 +69,7 @@ def applied(context: AttackContext, repair: Repair) -> AttackContext:
 
 def select_repairs(oracle: ModelOracle, threat: Threat, keep_values: bool = False) -> Selection:
     """``threat`` is that of the oracle's rows. The attack's generator and flags stay untouched."""
-    if not oracle.model.is_external:
+    if oracle.model.trusted_gradients:
         return Selection()
     if oracle.model.is_black_box:
         return Selection((Repair(blind=True),))
@@ -161,12 +161,12 @@ def _is_blind(slope_errors: Tensor) -> bool:
     return bool(slope_errors.isnan().float().mean() > 0.5)
 
 
-def unless_it_fails(work: Callable[[], T]) -> T | None:
+def unless_it_fails(work: Callable[[], T], raises: Any = ()) -> T | None:
     """A user's code may not stand being watched or differentiated. Such a repair is then left out."""
     try:
         return work()
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, raises):
             raise
         log.debug("A repair failed: %r", error)
         return None

@@ -29,6 +29,9 @@ def decision_of(model: Classifier) -> Scores:
     if isinstance(model, Wrapped):
         model = copy.copy(model)
         model.own_score = None
+        if model.adapter.units.given:  # those values differ from the scaled ones by less than the rounding allowance
+            model._modules = dict(model._modules, adapter=copy.deepcopy(model.adapter))
+            model.adapter.units.given = None
     read = _reader(model)
     return lambda x: read(model(x))
 

@@ -24,4 +24,13 @@ def exit_status(result: Any, is_strict: bool, least: float | None) -> int:
     if least is not None and (lacking or attacked.unfinished):
         click.echo("The gate is not passed, since not every model was attacked to the end.", err=True)
         return FAILED
-    return FAILED * (not is_audit and any(" is left out. " in note for note in getattr(result, "notes", ())))
+    for model, share in attacked.untested.items() if least is not None else ():
+        if attacked.worst_case[model] - share < least:
+            click.echo(
+                f"The gate is not passed, since no attack could move {share:.1%} of the samples of {model}. Add "
+                "--attack adaptive.",
+                err=True,
+            )
+            return FAILED
+    is_short = not is_audit and any(" is left out. " in note for note in getattr(result, "notes", ()))
+    return FAILED if is_short else 0

@@ -13,7 +13,7 @@ from rsbench.data.dataset import TEST_SHARE
 MAX_RUNS = 1000
 REPEAT = "split"
 _LISTS = (
-    *("model", "models", "competitor", "seeds", "attack", "ood", "score", "ignore", "add_set", "joint_weights"),
+    *("model", "models", "competitor", "seeds", "attack", "ood", "score", "ignore", "keep", "add_set", "joint_weights"),
     *("eps", "audit_eps", "uncertainty_eps", "mean", "std", "input_size", "resize", "crop", "dense"),
     *("regress_model", "strategy", "skip"),
 )

@@ -60,6 +60,23 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, Path | int) else value
 
 
+def plain(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's. A float32 becomes the decimal that it was typed as."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+    if isinstance(value, dict):
+        return {key: plain(part) for key, part in value.items()}
+    if not hasattr(value, "tolist"):
+        return value
+    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    return (array.astype(str).astype(float) if array.dtype == np.float32 else array).tolist()
+
+
+def _fraction(value: Any) -> Any:
+    above, _, below = str(value).partition("/")
+    return float(above) / float(below) if isinstance(value, str) and below and float(below) else value
+
+
 def _minutes(value: Any) -> Any:
     """Minutes as they are, or Slurm's ``[days-]hours:minutes:seconds``."""
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(value))):
@@ -118,6 +135,7 @@ def _grid(value: Any) -> str:
     return ",".join(map(str, _items(value)))
 
 
+Fractional = BeforeValidator(_fraction)
 Bounds = Annotated[str, BeforeValidator(_bounds)]
 Features = Annotated[tuple[str, ...], BeforeValidator(_features)]
 Norm = Annotated[str, BeforeValidator(_norm)]

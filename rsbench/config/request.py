@@ -8,7 +8,7 @@ from typing import Any
 
 from rsbench.attacks.libraries.own import FROM_PYTHON, name_of
 from rsbench.config.axes import combinations_of, is_axis
-from rsbench.config.fields import GENERATED
+from rsbench.config.fields import GENERATED, plain
 from rsbench.config.settings import FOR_ONE_COMMAND, FOR_ONE_MODEL, Settings, checked_settings, read_settings_file
 from rsbench.core.errors import InputError
 from rsbench.data.load import NAMES, data_name
@@ -29,6 +29,9 @@ _BELONGS_TO = {
             "target",
             "text",
             "ignore",
+            "keep",
+            "bit_depth",
+            "background",
             "decimal",
             "max_tokens",
             "outliers",
@@ -133,7 +136,7 @@ class Request:
 
 def _renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     """Those that are given. They are checked first, so that a mistake is called by the name under which it was made."""
-    given = {name: value for name, value in values.items() if value is not None}
+    given = {name: plain(value) for name, value in values.items() if value is not None}
     if isinstance(norm := given.get("norm"), str) and "," in norm:
         given["norm"] = [name.strip() for name in norm.split(",")]
     checked_settings({name: given[name] for name in given.keys() & names})
@@ -177,8 +180,8 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         )
 
     def spelled(name: str, value: Any) -> Any:
-        plain = checked_settings({name: value}).model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        return anchor(name, plain.get(name))
+        dumped = checked_settings({name: value}).model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        return anchor(name, dumped.get(name))
 
     combinations_of(values)  # checks them
     return {

@@ -10,7 +10,16 @@ from pydantic import AfterValidator, Field, JsonValue, NonNegativeFloat, NonNega
 
 from rsbench.config import fields
 from rsbench.config.fields import Grid, Line, Listed, Names, Section, Size, Text, Texts, setting
-from rsbench.core.choices import MAX_SIDE, Augmentation, Effort, Interpolation, Kind, NoiseKind, OptimiserName
+from rsbench.core.choices import (
+    MAX_SIDE,
+    Augmentation,
+    Background,
+    Effort,
+    Interpolation,
+    Kind,
+    NoiseKind,
+    OptimiserName,
+)
 
 _Output = Literal[
     "logits", "probs", "log-probs", "alpha", "evidence", "belief", "mass",
@@ -22,8 +31,9 @@ _Seeds = Annotated[
 ]
 _Method = Literal["umap", "tsne", "confusion", "umap+confusion", "tsne+confusion"]
 _Weights = Annotated[tuple[NonNegativeFloat, ...], Listed, Field(min_length=3, max_length=3)]
-_Means = Annotated[tuple[float, ...], Listed]
-_Scales = Annotated[tuple[PositiveFloat, ...], Listed]
+_Means = Annotated[tuple[Annotated[float, fields.Fractional], ...], Listed]
+_Scales = Annotated[tuple[Annotated[PositiveFloat, fields.Fractional], ...], Listed]
+_Deviation = Annotated[NonNegativeFloat, fields.Fractional]
 
 
 def kind_of(given: Mapping[str, Any]) -> Kind:
@@ -53,6 +63,11 @@ class Data(Section):
     target: Text | None = setting(None, "COLUMN", "For a .csv file: the column of the classes.")
     text: Text | None = setting(None, "COLUMN", "For a .csv file of texts: their column.")
     ignore: Texts = setting((), "COLUMN...", "For a table: a column that is not a feature.")
+    keep: Texts = setting((), "COLUMN...", "For a table: a column that is a feature, though it looks like an ID.")
+    bit_depth: int | None = setting(None, "N", "The bits that 16-bit image files use, such as 12.", ge=1, le=16)
+    background: Background | None = setting(
+        None, "white|black|ignore", "What lies behind transparent pixels; ignore drops the alpha channel."
+    )
     decimal: Literal[".", ","] | None = setting(None, ".|,", "For a table: its decimal mark, if that is unclear.")
     bounds: fields.Bounds | None = setting(
         None,
@@ -173,7 +188,7 @@ class Training(Section):
     )
     weight_decay: NonNegativeFloat = setting(0.0, "RATE", "Default: 0.")
     augment: Augmentation | None = setting(None, "none|shift|shift+flip", "Default: shift for colour, else none.")
-    train_noise: NonNegativeFloat | None = setting(None, "SIGMA", "Add Gaussian noise to the training inputs.")
+    train_noise: _Deviation | None = setting(None, "SIGMA", "Add Gaussian noise to the training inputs.")
     label_noise: float = setting(0.0, "SHARE", "Make this share of the training labels wrong. Default: 0.", ge=0, lt=1)
     noise_kind: NoiseKind = setting("uniform", "uniform|asymmetric", "Wrong labels are any class, or the next.")
     outliers: Text | None = setting(None, "NAME|PATH", "Data of none of the classes, for prior-net to train on.")
@@ -243,7 +258,7 @@ class Certification(Section):
     certify_eps: Grid | None = setting(None, "GRID", "The ε values to certify at. Default: the run's.")
     certify_limit: int | None = setting(None, "N", "Certify the first N test samples. Default: the run's limit.", gt=0)
     timeout: fields.Seconds = setting(30, "SECONDS|2m", "For the proofs of one sample, at all ε. Default: 30.")
-    smoothing: NonNegativeFloat = setting(
+    smoothing: _Deviation = setting(
         0.0, "SIGMA", "Certify each model smoothed by Gaussian noise, in L2. Competitors are trained under that noise."
     )
     smoothing_draws: int = setting(10_000, "N", "For each sample's certificate. Default: 10,000.", ge=10, le=10**7)
@@ -321,6 +336,7 @@ class Regression(Section):
     data: Any = setting(None, "FILE.csv", "A table of numbers. Default: scikit-learn's diabetes data.")
     target: Any = setting(None, "COLUMN", "The column to predict.")
     ignore: Any = Data.model_fields["ignore"]
+    keep: Any = Data.model_fields["keep"]
     decimal: Any = Data.model_fields["decimal"]
     model: Any = setting(None, "NAMES...", "nig, gaussian, ensemble or mc-dropout. Default: all four.")
     splits: Any = setting(None, "N", "How many of the standard random splits. Default: 5; papers use 20.")

@@ -27,12 +27,14 @@ _ONLY_FOR = {
         "validation",
         "resize",
         "crop",
+        "bit_depth",
+        "background",
         "interpolation",
         "augment",
         "extractor",
         "corruptions",
     ),
-    "table": ("ignore", "decimal"),
+    "table": ("ignore", "keep", "decimal"),
 }
 FOR_ONE_COMMAND = ("time_limit", "skip")
 """Which no run folder remembers."""

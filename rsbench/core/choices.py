@@ -9,3 +9,4 @@ OptimiserName = Literal["adam", "sgd", "muon"]
 NoiseKind = Literal["uniform", "asymmetric"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 MAX_SIDE = 4096
+Background = Literal["white", "black", "ignore"]

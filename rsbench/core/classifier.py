@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,10 +88,8 @@ class Classifier(nn.Module):
     """Whether a sample's outputs depend on its neighbours or its place; the judge then sees it alone."""
     draws_as_copies = False
     """Whether one call makes several draws, as copies of the sample in its batch."""
-    is_external = False
-    """Whether it is a user's module, whose class scores are only its outputs, and which may need repair."""
-    kernels: type[AbstractContextManager[Any]] = nullcontext
-    """What attacks enter round a forward pass, outside any interceptor. A faster copy of the model may set it."""
+    trusted_gradients = False
+    """Whether its class scores and their gradients are known to need no repair, as those of our own competitors are."""
     differentiable = True
     """Whether its outputs carry an input gradient at all."""
     is_black_box = False
@@ -113,6 +110,10 @@ class Classifier(nn.Module):
     def log_probs(self, raw: Tensor) -> Tensor:
         """[B, N]."""
         return raw.log_softmax(1)
+
+    def stated_log_probs(self, raw: Tensor) -> Tensor:
+        """[B, N]: those that the model states. They differ only if it does not answer with the most probable class."""
+        return self.log_probs(raw)
 
     def class_scores(self, raw: Tensor) -> Tensor:
         """[B, N]: scores that rank the classes as the model does, but do not saturate."""

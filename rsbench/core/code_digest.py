@@ -27,11 +27,19 @@ log = logging.getLogger(__name__)
 
 def source_digest(file: Any, search_path: bool = True) -> str:
     """Read from the code, to find also the user's modules that were loaded earlier or will be inside a function."""
-    further = [place for place in sys.path if search_path and not _is_installed(place)]
+    # A package that was installed with ``pip install -e`` need not be on the search path.
+    packages = [Path(_file_of(name)) for name in [*sys.modules] if "." not in name]
+    places = [*sys.path, *(str(one.parents[1]) for one in packages if one.name == "__init__.py")]
+    further = [place for place in dict.fromkeys(places) if search_path and not _is_installed(place)]
     finder = ModuleFinder([str(Path(file).absolute().parent), str(Path.cwd()), *further], excludes=["rsbench"])
     finder.run_script(file)
     files = [getattr(found, "__file__", None) for found in finder.modules.values()]
     return digest(sorted(Path(file).read_bytes().hex() for file in files if file))
+
+
+def own_folders() -> list[Path]:
+    """Those on the search path that hold the user's code, and no installed library."""
+    return [Path(place).absolute() for place in sys.path if not _is_installed(place)]
 
 
 def code_digest(function: Callable[..., Any]) -> str:

@@ -59,30 +59,39 @@ def as_float64(tensor: Tensor) -> Tensor:
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast and no TF32, and cuDNN kernels that give the same result each time."""
     backends: Any = torch.backends
-    kinds = [
-        backends.cuda.matmul,
-        *(getattr(b, op) for b in (backends.cudnn, backends.mkldnn) for op in ("conv", "rnn")),
-    ]
-    before = [(kind, kind.fp32_precision) for kind in (*kinds, backends.mkldnn.matmul)]
+    on_cuda = device.type == "cuda"
+    kinds = [backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    if on_cuda:
+        kinds += [backends.cudnn.conv, backends.cudnn.rnn]
+    reduced = {kind: kind.fp32_precision for kind in kinds if kind.fp32_precision not in ("none", "ieee")}
     with ExitStack() as restore:
-        for kind, precision in before:
-            restore.callback(setattr, kind, "fp32_precision", precision)
+        for kind in kinds if reduced else ():
+            restore.callback(_restore_precision, kind, kind.fp32_precision)
         # torch has an older interface too. Its getters, which users' models call, raise unless the two agree.
         with suppress(RuntimeError):
-            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            if on_cuda and reduced and backends.cudnn.allow_tf32:
+                restore.callback(setattr, backends.cudnn, "allow_tf32", True)
+                backends.cudnn.allow_tf32 = False
         with suppress(RuntimeError):
-            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        backends.cudnn.allow_tf32 = False
-        torch.set_float32_matmul_precision("highest")
-        for kind, _ in before:
+            if (level := torch.get_float32_matmul_precision()) != "highest":
+                restore.callback(torch.set_float32_matmul_precision, level)
+                torch.set_float32_matmul_precision("highest")
+        for kind in reduced:
             kind.fp32_precision = "ieee"
         with repeatable_kernels(), torch.autocast(device.type, enabled=False), current_device(device):
             yield
 
 
+def _restore_precision(kind: Any, precision: str) -> None:
+    """A value that was inherited from ``torch.backends.fp32_precision`` must be inherited again."""
+    kind.fp32_precision = "none"
+    if kind.fp32_precision != precision:
+        kind.fp32_precision = precision
+
+
 def current_device(device: torch.device) -> AbstractContextManager[Any]:
     """Seeding, ART and a bare ``.cuda()`` all act on the current GPU, which need not be the model's."""
-    return torch.cuda.device(device) if device.type == "cuda" and device.index else nullcontext()
+    return torch.cuda.device(device) if device.type == "cuda" and device.index is not None else nullcontext()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from rsbench.core.code_digest import own_folders
 from rsbench.core.compute import is_out_of_memory
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.seeds import seeded
@@ -89,7 +90,7 @@ def importing_from(folders: list[Path] | None) -> Iterator[None]:
         ):
             yield
     finally:
-        _users_modules.update(key for key in set(sys.modules) - before if _lies_in(key, _folders))
+        _users_modules.update(key for key in set(sys.modules) - before if _lies_in(key, [*_folders, *own_folders()]))
 
 
 def _lies_in(key: str, folders: list[Path]) -> bool:

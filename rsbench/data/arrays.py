@@ -1,7 +1,5 @@
 """Arrays as people save them, checked and turned into images and labels."""
 
-import logging
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +8,6 @@ from rsbench.core.domain import TOLERANCE
 from rsbench.core.errors import InputError
 from rsbench.data.dataset import MAX_CLASSES
 
-log = logging.getLogger(__name__)
 _MAX_CHANNELS = 4
 _CHUNK_VALUES = 2**22
 
@@ -38,6 +35,11 @@ def channels_first(array: np.ndarray, name: str) -> np.ndarray:
         f"Save it as (n, H, W), (n, H, W, C) or (n, C, H, W), with at most {_MAX_CHANNELS} channels. "
         "For a 3-D volume or other inputs, give --bounds."
     )
+
+
+def are_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether images [n, ., ., .] can only be meant as (n, H, W, C)."""
+    return len(shape) == 4 and shape[1] > _MAX_CHANNELS and shape[2] > _MAX_CHANNELS and shape[3] in (1, 3)
 
 
 def _channel_rank(size: int) -> int:
@@ -80,7 +82,7 @@ def checked_images(array: np.ndarray, name: str) -> Tensor:
         if low < 0 or high > 255:
             raise InputError(f"{seen}. Rescale them to uint8 from 0 to 255, or to floats from 0 to 1.")
         if high == 1:
-            log.warning("%s, which is nearly black out of 255. If 1 means white, save floats.", seen)
+            raise InputError(f"{seen}, which is nearly black out of 255. Save floats, in which 1 means white.")
         return torch.from_numpy(np.require(array, np.uint8, "W"))
     if low < -TOLERANCE:
         raise InputError(

@@ -1,11 +1,11 @@
 """Image files decoded when first needed, and once: into memory if they are few, else into a file that processes share.
 
-``KEY.pixels`` is sparse, with a row for each file. ``KEY.stamps`` says which version of the file each row holds, and
-is written after the pixels. Two processes that decode one row write the same bytes, so they need no lock.
+``KEY.pixels`` is sparse, with a row for each file. ``KEY.stamps`` has a checksum of each row and of the version
+of its file. Two processes that decode one row write the same bytes, so they need no lock.
 """
 
 import math
-import os
+import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +19,7 @@ from rsbench.core.errors import InputError
 from rsbench.data.dataset import MAX_SPLIT_BYTES
 from rsbench.data.pictures import Decoder
 
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 IN_MEMORY_BYTES = 2**26
 
 
@@ -53,31 +53,36 @@ class Pictures:
 
     def _through_the_file(self, rows: np.ndarray, folder: Path) -> np.ndarray:
         pixels, stamps = self._paths = self._paths or self._create(folder)
-        current = np.array([_stamp(self.files[row]) for row in rows], np.int64)
-        stale = np.memmap(stamps, np.int64, "r")[rows] != current
-        if stale.any():
-            _write_rows(pixels, rows[stale], self._decoded(rows[stale].tolist()))
-            _write_rows(stamps, rows[stale], current[stale])
-        return np.asarray(np.memmap(pixels, np.uint8, "r", shape=(len(self.files), *self.decoder.shape))[rows])
+        images = np.asarray(np.memmap(pixels, np.uint8, "r", shape=(len(self.files), *self.decoder.shape))[rows])
+        versions = [_version(self.files[row]) for row in rows]
+        stale = np.flatnonzero(np.memmap(stamps, np.int64, "r")[rows] != [*map(_stamp, versions, images)])
+        if len(stale):
+            for place, image in zip(stale, self._decoded(rows[stale].tolist()), strict=True):
+                images[place] = image
+            _write_rows(pixels, rows[stale], (images[place] for place in stale))
+            _write_rows(stamps, rows[stale], (np.array(_stamp(versions[k], images[k]), np.int64) for k in stale))
+        return images
 
     def _create(self, folder: Path) -> list[Path]:
-        key = digest([CACHE_FORMAT, self.files, self.decoder.shape, self.decoder.framing.words])
-        sizes = {folder / f"{key}.stamps": 8, folder / f"{key}.pixels": self._row_bytes}
+        key = digest(
+            [CACHE_FORMAT, self.files, self.decoder.shape, self.decoder.framing.words, vars(self.decoder.pixels)]
+        )
+        sizes = {folder / f"{key}.pixels": self._row_bytes, folder / f"{key}.stamps": 8}
         folder.mkdir(parents=True, exist_ok=True)
-        stamps, pixels = sizes
-        whole = pixels.exists() and pixels.stat().st_size == len(self.files) * self._row_bytes
         for path, size in sizes.items():
             with path.open("ab") as stream:
                 stream.truncate(len(self.files) * size)
-            if path == stamps and not whole:  # the pixels were deleted or cut off, so no stamp holds
-                _write_rows(stamps, np.zeros(1, int), [np.zeros(len(self.files), np.int64)])
-        return [pixels, stamps]
+        return [*sizes]
 
 
-def _stamp(file: str) -> int:
-    """Never 0, which marks a row that was not written."""
+def _version(file: str) -> tuple[int, ...]:
     status = Path(file).stat()
-    return hash((status.st_size, status.st_mtime_ns, status.st_ino)) | 1
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _stamp(version: tuple[int, ...], image: np.ndarray) -> int:
+    """Never 0, which marks a row that was not written."""
+    return hash((*version, zlib.crc32(image.data))) | 1
 
 
 def _write_rows(path: Path, rows: np.ndarray, values: Iterable[np.ndarray]) -> None:
@@ -86,5 +91,3 @@ def _write_rows(path: Path, rows: np.ndarray, values: Iterable[np.ndarray]) -> N
         for row, value in zip(rows.tolist(), values, strict=True):
             stream.seek(row * value.nbytes)
             stream.write(value.tobytes())
-        stream.flush()
-        os.fsync(stream.fileno())

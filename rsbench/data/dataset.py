@@ -4,11 +4,13 @@ A table's row or a text's tokens are held as an image of one channel and one lin
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -18,7 +20,8 @@ from rsbench.core.digest import digest
 from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
-from rsbench.data.pictures import Decoder, Framing, decoder_to
+from rsbench.data.given_values import GivenValues
+from rsbench.data.pictures import Decoder, Framing, PixelFormat, decoder_to
 from rsbench.data.scale import FeatureScale
 
 MAX_SPLIT_BYTES = 16 * 2**30
@@ -26,6 +29,7 @@ HASHED_AT_ONCE = 1024  # images; another number would change every key
 MAX_CLASSES = 50_000
 VALIDATION_SHARE = 0.1
 TEST_SHARE = 0.2
+_BLOCKS, _NO_CHANCE = 8, 1e-9
 _ORDER_SEED = 0  # NumPy's RandomState keeps its stream across versions, so splits never move
 
 
@@ -50,6 +54,8 @@ class Split:
     """Rows of the source to images [n, C, H, W]: uint8, or float32 if they fall between grey levels."""
     paths: Sequence[str] | None = None
     """Of each row of a source that is a folder."""
+    given: Callable[[np.ndarray], Any] | None = None
+    """Rows of a source that is no images to the user's own values: an array, or a data frame."""
 
     def __len__(self) -> int:
         return len(self.index)
@@ -106,12 +112,35 @@ def make_split(labels: Tensor, read: Callable[[np.ndarray], Tensor]) -> Split:
     return shuffled_if_grouped(Split(np.arange(len(labels)), labels, read))
 
 
+def without_labels(inputs: Tensor, given: Any = None) -> Split:
+    labels = torch.zeros(len(inputs), dtype=torch.long)
+    return Split(np.arange(len(inputs)), labels, lambda rows: inputs[rows].contiguous(), given=rows_of(given))
+
+
+def rows_of(given: Any) -> Callable[[np.ndarray], Any] | None:
+    """`Split.given`, for an array or a data frame."""
+    return None if given is None else getattr(given, "iloc", given).__getitem__
+
+
 def shuffled_if_grouped(split: Split) -> Split:
-    """Rows keep their order, unless that goes class by class: the first N would then be one class."""
-    labels = split.labels
-    n_present = len(labels.unique())
-    grouped = 1 < n_present == len(labels.unique_consecutive()) < len(labels)
-    return split.shuffled() if grouped else split
+    """Rows keep their order, unless the first N would then hold the classes unfairly."""
+    return split.shuffled() if is_grouped(split.labels.numpy()) else split
+
+
+def is_grouped(labels: np.ndarray) -> bool:
+    """Whether the classes come in runs, or their shares drift, beyond all chance."""
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    n, changes = len(labels), np.count_nonzero(np.diff(labels))
+    if not 1 < len(counts) < n:
+        return False
+    by_chance = (n - 1) - (counts * (counts - 1)).sum() / n
+    if changes == len(counts) - 1 or (
+        changes < by_chance / 2 and scipy.stats.poisson.cdf(changes, by_chance) < _NO_CHANCE
+    ):
+        return True
+    table = np.zeros((min(_BLOCKS, n), len(counts)))
+    np.add.at(table, (np.arange(n) * len(table) // n, classes), 1)
+    return bool(scipy.stats.chi2_contingency(table).pvalue < _NO_CHANCE)
 
 
 @dataclass(frozen=True)
@@ -124,6 +153,7 @@ class Columns:
     decimal: str | None = None
     encoder: str = ""
     max_tokens: int = 0
+    keep: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -142,6 +172,7 @@ class View:
     bounds: str | None = None
     """With these, the values are taken as they were saved."""
     fixed: tuple[str, ...] = ()
+    pixels: PixelFormat = field(default_factory=PixelFormat)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,8 +187,8 @@ class Dataset:
     decoder: Decoder | None = None
     """Of a source that is image files."""
     note: str = ""
-    """A warning for whoever uses these pixels."""
-    encode: Callable[[Path], Tensor] | None = None
+    """What the tables must say of how it was read."""
+    encode: Callable[[Path], Split] | None = None
     """Of a table or texts: makes the rows of another CSV file like its own."""
     was_unsplit: bool = False
     given_domain: Domain | None = None
@@ -165,6 +196,13 @@ class Dataset:
     """The names of a table's columns, as the samples have them."""
     scale: FeatureScale | None = None
     """Of a table whose ε is a share of each feature's range."""
+    given_values: GivenValues | None = None
+    """Of all its splits, and of other samples that were read like them."""
+    assumes_order: bool = False
+    """Whether the numbers of its classes come from sorting their names."""
+    is_training_data: bool = False
+    """Whether the test split is taken from a folder called train."""
+    pixels: PixelFormat = field(default_factory=PixelFormat)
 
     @property
     def domain(self) -> Domain:
@@ -173,7 +211,7 @@ class Dataset:
     @property
     def file_decoder(self) -> Decoder:
         """Makes any image file like the data's own images."""
-        return self.decoder or decoder_to(self.shape)
+        return self.decoder or decoder_to(self.shape, self.pixels)
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -202,6 +240,13 @@ class Dataset:
             raise InputError(
                 f"{self.name} has only a test split, and competitors need training data. Add x_train and "
                 "y_train (or a train/ folder), or attack a trained model with --model FILE.py:factory."
+            )
+        splits = filter(None, (self.train, self.validation, self.test))
+        absent = sorted({*range(self.n_classes)}.difference(*(split.labels.unique().tolist() for split in splits)))
+        if absent and not self.declared_classes:
+            raise InputError(
+                f"No sample of {self.name} has the label {absent[0]}, so the competitors would get a class that does "
+                "not exist. Number the labels from 0 without gaps; if it does exist, name every class in class_names."
             )
         train, validation = (self.train, self.validation) if self.validation else self.train.hold_out(VALIDATION_SHARE)
         train = train[:limit]

@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from rsbench.core.errors import InputError, summary
-from rsbench.data.dataset import MAX_CLASSES, Dataset, Split, shuffled_if_grouped
+from rsbench.data.dataset import MAX_CLASSES, Dataset, shuffled_if_grouped
 
 _MAX_BYTES = 2**28
 
@@ -66,13 +67,16 @@ def with_classes(dataset: Dataset, path: Path) -> Dataset:
         if len(places) != 1:
             count = f"{len(places)} lines" if places else "no line"
             raise InputError(f"The class {name!r} of {dataset.name} matches {count} of {path}. It needs exactly one.")
-    mapping = torch.tensor([places[0] for places in matches])
+    return relabelled(dataset, [places[0] for places in matches], [" ".join(names) for names in outputs])
 
-    def relabelled(split: Split | None) -> Any:
-        return split and replace(split, labels=mapping[split.labels])
 
-    splits = {role: relabelled(getattr(dataset, role)) for role in ("test", "train", "validation")}
-    return replace(dataset, **splits, declared_classes=tuple(" ".join(names) for names in outputs))
+def relabelled(dataset: Dataset, places: Sequence[int], class_names: Sequence[str]) -> Dataset:
+    """Its class k becomes number ``places[k]`` of ``class_names``."""
+    splits: dict[str, Any] = {role: getattr(dataset, role) for role in ("test", "train", "validation")}
+    splits = {
+        role: split and replace(split, labels=torch.tensor(places)[split.labels]) for role, split in splits.items()
+    }
+    return replace(dataset, **splits, declared_classes=tuple(class_names), assumes_order=False)
 
 
 def with_samples(dataset: Dataset, path: Path) -> Dataset:

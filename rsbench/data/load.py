@@ -1,12 +1,13 @@
 """From the value of ``--data`` to a `Dataset`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from rsbench.core.errors import InputError, unknown
 from rsbench.data.bounds import with_domain
 from rsbench.data.csv_reader import csv_name, is_csv, read_csv_file
 from rsbench.data.dataset import Dataset, View
-from rsbench.data.folders import load_folder
+from rsbench.data.folders import load_folder, refuse_parquet
 from rsbench.data.lists import with_classes, with_samples
 from rsbench.data.named import DOWNLOADS, load_digits, load_download
 from rsbench.data.npz import load_npz
@@ -31,7 +32,7 @@ def load_dataset(
     view = view or View()
     if view.columns and not is_csv(Path(source)):
         raise InputError(f"--target names a column of a .csv file, and {Path(source).name} is none. Save it as one.")
-    dataset = _as_saved(source, root, for_training, view)
+    dataset = replace(_as_saved(source, root, for_training, view), pixels=view.pixels)
     if (view.split or view.test_share) and not dataset.was_unsplit:
         raise InputError(
             f"--split, --splits and --test-share divide data that has no splits, and {dataset.name} has a test "
@@ -70,6 +71,7 @@ def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Datase
             if view.columns.text
             else load_table(file, view.columns, view, for_training)
         )
+    refuse_parquet([source])
     if path.suffix.lower() != ".npz":
         raise InputError(f"Cannot use {path} as data. Give an .npz or .csv file, or a folder of class folders.")
     return load_npz(path, bool(view.bounds))

@@ -10,26 +10,32 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from rsbench.core.errors import InputError
 from rsbench.core.seeds import seeded
 from rsbench.core.user_code import users_code
-from rsbench.data.dataset import Split, as_pixels
+from rsbench.data.dataset import MAX_SPLIT_BYTES, Split, as_pixels, is_grouped
 
 Prepare = Callable[[Any, Any], tuple[Tensor, Tensor]]
 """Checks a batch of inputs and labels, and gives them as they are stored."""
 _BATCH = 32
 _PART_BYTES = 2**24
-_KEYS = ("x", "image", "images", "img", "pixel_values", "input", "inputs"), ("y", "label", "labels", "target")
+_INPUT_KEYS = ("pixel_values", "x", "image", "images", "img", "input", "inputs", "data")
+_LABEL_KEYS = ("y", "label", "labels", "target")
+_FEWEST_TO_JUDGE, _MOST_SAMPLES = 32, 10**6
 
 
 def is_loader(source: Any) -> bool:
     return isinstance(source, DataLoader | Dataset | Iterator)
 
 
-def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None) -> Split:
-    """The first ``limit`` samples, in the order in which they come. ``folder`` must outlive the split."""
+def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None, labelled: bool = True) -> Split:
+    """The samples in the order in which they come. ``folder`` must outlive the split.
+
+    It stops soon after the ``limit``, unless the samples so far are sorted by class.
+    """
+    enough, is_sorted = limit and max(limit, _FEWEST_TO_JUDGE), False
     labels: list[int] = []  # small tensors would pin the freed batches between them in memory
     waiting: list[Tensor] = []
     starts, shape, is_bytes, count = [0], None, True, 0
@@ -42,7 +48,7 @@ def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None) -> S
 
     with seeded(0):  # so that a second call meets the same order, and resumes
         for batch in _batches(DataLoader(source, _BATCH) if isinstance(source, Dataset) else source):
-            x, y = (part[: limit and limit - count] for part in prepare(*_pair(batch)))
+            x, y = prepare(*_pair(batch, labelled))
             if (shape := shape or x.shape[1:]) != x.shape[1:]:
                 raise InputError(f"The loader gives inputs of shape {(*shape,)}, then {(*x.shape[1:],)}. Resize them.")
             is_bytes, count = is_bytes and x.dtype == torch.uint8, count + len(x)
@@ -50,8 +56,12 @@ def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None) -> S
             labels += y.tolist()
             if len(waiting) * x.nbytes >= _PART_BYTES:
                 write()
-            if count == limit:
-                break
+            if enough and count >= enough and not is_sorted:
+                is_sorted = labelled and (len(set(labels)) == 1 or is_grouped(np.array(labels)))
+                if not is_sorted:
+                    break
+            if is_sorted and (count > _MOST_SAMPLES or count * x[0].nbytes > MAX_SPLIT_BYTES):
+                raise InputError("The loader is sorted by class, and is too long to draw from. Give it shuffle=True.")
     if not count:
         raise InputError("The loader gives no samples.")
     if waiting:
@@ -68,17 +78,39 @@ def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None) -> S
     return Split(np.arange(count), torch.tensor(labels), read)
 
 
+def with_every_sample(source: Any) -> Any:
+    """A loader that was made for training may skip samples, or draw some twice."""
+    if not isinstance(source, DataLoader):
+        return source
+    batches: Any = source.batch_sampler
+    if getattr(getattr(batches, "sampler", source.sampler), "replacement", False):
+        raise InputError("The loader draws its samples with replacement, so it is no test set. Pass its dataset.")
+    if not (source.drop_last or getattr(batches, "drop_last", False)):
+        return source
+    if type(source) is not DataLoader or type(batches) is not BatchSampler:
+        raise InputError("The loader drops its last samples. Give it drop_last=False.")
+    sampler: dict[str, Any] = {} if isinstance(source.dataset, IterableDataset) else {"sampler": batches.sampler}
+    same = {name: getattr(source, name) for name in ("collate_fn", "num_workers", "worker_init_fn", "generator")}
+    return DataLoader(source.dataset, batches.batch_size, **sampler, **same)
+
+
 def _batches(loader: Iterable[Any]) -> Iterator[Any]:
     with users_code("Reading the loader"):
         yield from loader
 
 
-def _pair(batch: Any) -> tuple[Any, Any]:
+def _pair(batch: Any, labelled: bool) -> tuple[Any, Any]:
     if isinstance(batch, Mapping):
-        found = [[key for key in keys if key in batch] for keys in _KEYS]
-        if len(found[0]) == len(found[1]) == 1:
-            return batch[found[0][0]], batch[found[1][0]]
-    elif isinstance(batch, tuple | list) and len(batch) >= 2:
-        return batch[0], batch[1]
-    given = f"the keys {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
-    raise InputError(f"A batch of the loader must be (inputs, labels), but it gives {given} with no such pair.")
+        inputs, labels = ([key for key in keys if key in batch] for keys in (_INPUT_KEYS, _LABEL_KEYS))
+        # Hugging Face keeps the picture beside what its processor made of it.
+        if (len(inputs) == 1 or "pixel_values" in inputs) and (len(labels) == 1 or not labelled):
+            return batch[inputs[0]], batch[labels[0]] if labelled else None
+        raise InputError(
+            f"A batch of the loader has the keys {', '.join(map(str, batch))}. It needs just one of "
+            f"{', '.join(_INPUT_KEYS)}, and one of {', '.join(_LABEL_KEYS)}; or make it a pair (inputs, labels)."
+        )
+    if not labelled:
+        return batch[0] if isinstance(batch, tuple | list) else batch, None
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise InputError(f"A batch of the loader must be (inputs, labels), but it gives a {type(batch).__name__}.")
+    return batch[0], batch[1]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch import Tensor
 from rsbench.core.choices import MAX_SIDE
 from rsbench.core.errors import InputError, summary
 from rsbench.data.arrays import channels_first, checked_inputs, checked_labels
-from rsbench.data.dataset import MAX_SPLIT_BYTES, Dataset, Split, make_split
+from rsbench.data.dataset import MAX_SPLIT_BYTES, Dataset, Split, make_split, without_labels
+from rsbench.data.given_values import GivenValues, may_be_rounded
 
 _KEYS = {
     "train": [("x_train", "y_train"), ("train_images", "train_labels")],
@@ -25,10 +27,11 @@ _ALWAYS_UNPACKED = 2**30
 _MAX_SHRINKAGE = 200  # deflate reaches 1,000 on blanks; MNIST as float64 shrinks about 20 times
 
 
-def load_npz(path: Path, has_bounds: bool = False) -> Dataset:
-    members = _members(path)
+def load_npz(path: Path, has_bounds: bool = False, values: GivenValues | None = None) -> Dataset:
+    """The arrays that float32 may round are added to ``values``."""
+    members, values = _members(path), values or GivenValues()
     splits = {
-        role: _split(path, members, images, labels, has_bounds)
+        role: _split(path, members, images, labels, has_bounds, values)
         for role, spellings in _KEYS.items()
         for images, labels in spellings
         if images in members
@@ -40,14 +43,14 @@ def load_npz(path: Path, has_bounds: bool = False) -> Dataset:
         )
     names = _class_names(path, members["class_names"], splits) if "class_names" in members else None
     dataset = Dataset(path.stem, splits["test"], splits.get("train"), splits.get("validation"), names)
-    dataset = replace(dataset, kind="array") if has_bounds or len(dataset.shape) != 3 else dataset
-    if not names and min(int(split.labels.min()) for split in splits.values()) == 1:
-        note = f"The labels of {path.name} start at 1, so class 0 has no images. If 1 is the first class, subtract 1."
-        return replace(dataset, note=note)
+    if has_bounds or len(dataset.shape) != 3:
+        assert dataset.test.given
+        is_rounded = may_be_rounded(dataset.test.given(dataset.test.index[:1]))
+        return replace(dataset, kind="array", given_values=values if is_rounded else None)
     return dataset
 
 
-def unlabelled_npz(path: Path, has_bounds: bool = False) -> Tensor | None:
+def unlabelled_npz(path: Path, has_bounds: bool = False, values: GivenValues | None = None) -> Split | None:
     """The test images, or the only array, of a file that has no labels for them."""
     members = _members(path)
     if any(images in members and labels in members for images, labels in _KEYS["test"]):
@@ -56,12 +59,17 @@ def unlabelled_npz(path: Path, has_bounds: bool = False) -> Tensor | None:
     if len(keys) != 1:
         raise InputError(f"{path} has the keys {', '.join(members) or 'none'}. Save its images as x_test.")
     name = f"{keys[0]} in {path.name}"
-    return _inputs(_array(path, members[keys[0]], has_bounds), name, has_bounds)
+    return without_labels(*_inputs(_array(path, members[keys[0]], has_bounds), name, has_bounds, values))
 
 
-def _inputs(array: np.ndarray, name: str, has_bounds: bool) -> Tensor:
-    is_images = not has_bounds and array.ndim not in (2, 5)
-    return checked_inputs(channels_first(array, name) if is_images else array, name, has_bounds)
+def _inputs(array: np.ndarray, name: str, has_bounds: bool, values: GivenValues | None) -> tuple[Tensor, Any]:
+    """(as they are stored; as they were given, unless they are images)."""
+    if not has_bounds and array.ndim not in (2, 5):
+        return checked_inputs(channels_first(array, name), name, has_bounds), None
+    inputs = checked_inputs(array, name, has_bounds)
+    if values:
+        values.add(inputs, array)
+    return inputs, array
 
 
 def _members(path: Path) -> dict[str, zipfile.ZipInfo]:
@@ -105,23 +113,29 @@ def _array(path: Path, member: zipfile.ZipInfo, any_shape: bool = False) -> np.n
 
 
 def _split(
-    path: Path, members: dict[str, zipfile.ZipInfo], images_key: str, labels_key: str, has_bounds: bool
+    path: Path,
+    members: dict[str, zipfile.ZipInfo],
+    images_key: str,
+    labels_key: str,
+    has_bounds: bool,
+    values: GivenValues,
 ) -> Split:
     if labels_key not in members:
         raise InputError(f"{path} has {images_key} but no {labels_key}. Save the labels under that key.")
     labels = checked_labels(_array(path, members[labels_key]), f"{labels_key} in {path.name}")
 
     @cache
-    def images() -> Tensor:
+    def images() -> tuple[Tensor, Any]:
         name = f"{images_key} in {path.name}"
         array = _array(path, members[images_key], has_bounds)
         if len(array) != len(labels):
             raise InputError(
                 f"{name} has {len(array)} images, but {labels_key} has {len(labels)} labels. Save one for each."
             )
-        return _inputs(array, name, has_bounds)
+        return _inputs(array, name, has_bounds, values)
 
-    return make_split(labels, lambda rows: images()[rows].contiguous())
+    split = make_split(labels, lambda rows: images()[0][rows].contiguous())
+    return replace(split, given=lambda rows: images()[1][rows])
 
 
 def _class_names(path: Path, member: zipfile.ZipInfo, splits: dict[str, Split]) -> tuple[str, ...]:

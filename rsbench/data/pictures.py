@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from rsbench.core.choices import Interpolation
+from rsbench.core.choices import Background, Interpolation
 from rsbench.core.errors import InputError, summary
 
 _SURVEYED = 2000  # headers; a larger folder is judged by this many, evenly spaced
-_DECODED = 50  # of those that may be transparent or have 16 bits
+_DECODED = 50  # of those that have 16 bits
 _MOST_RESIZED = 2**26  # pixels, before the crop
 _METADATA = {"exif", "xmp", "XML:com.adobe.xmp"}
+_DARK = 2**14  # 16-bit images that stay below this may have fewer bits
 _ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 
@@ -30,6 +31,14 @@ class Framing:
     """Gives a picture, or uint8 [H, W, C]."""
     channels: int | None = None
     """Set by a model's own config."""
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    """What a file does not say of its own pixels."""
+
+    bit_depth: int | None = None
+    background: Background | None = None
 
 
 def squashed(size: Sequence[int], interpolation: Interpolation | None = None) -> Framing:
@@ -70,6 +79,8 @@ def _opened(file: Path) -> Iterator[Image.Image]:
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 raise ValueError("it has several pages, and 3-D volumes are not supported")
             yield image
+    except InputError:
+        raise
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {file} ({summary(error)}). Replace or remove it.") from error
 
@@ -82,54 +93,65 @@ class Survey:
     """The commonest (H, W)."""
     others: float
     """The share of the images that have another."""
-    doubts: tuple[str, ...] = ()
-    """Warnings of pixels that may not be read as they were meant."""
 
 
 def _has_16_bits(image: Image.Image) -> bool:
     return image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
 
 
-def survey(files: Sequence[str | Path]) -> Survey:
-    """Reads headers, and the pixels of only a few."""
+def survey(files: Sequence[str | Path], bit_depth: int | None) -> Survey:
+    """Reads headers, and the pixels of PNG files, after which an orientation may come."""
     sizes: Counter[tuple[int, int]] = Counter()
-    channels, transparent, deep = 1, [], []
+    channels, deep = 1, []
     for file in map(Path, files[:: -(-len(files) // _SURVEYED)]):
         with _opened(file) as image:
-            is_tagged = image.format != "TIFF" and _METADATA & image.info.keys()  # a TIFF's size is turned already
-            sideways = is_tagged and image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
+            # A TIFF's size is turned already.
+            may_be_tagged = image.format == "PNG" or (image.format != "TIFF" and _METADATA & image.info.keys())
+            sideways = may_be_tagged and image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
             sizes[(image.width, image.height) if sideways else (image.height, image.width)] += 1
             if image.mode == "P" or Image.getmodebase(image.mode) != "L":
                 channels = 3
-            transparent += [file] * image.has_transparency_data
-            deep += [file] * _has_16_bits(image)
+            if _has_16_bits(image):
+                deep.append(file)
+    if deep and not bit_depth and (top := max(map(_brightest, deep[:: len(deep) // _DECODED + 1]))) < _DARK:
+        raise InputError(
+            f"16-bit images, such as {deep[0]}, reach only {top} of 65535, so they would be read as nearly black. Say "
+            f"how many bits they use, such as --bit-depth {max(8, top.bit_length())}; 16 reads them as they are."
+        )
     size, count = sizes.most_common(1)[0]
-    return Survey(channels, size, 1 - count / sizes.total(), tuple(_doubts(transparent, deep)))
+    return Survey(channels, size, 1 - count / sizes.total())
 
 
-def _doubts(transparent: Sequence[Path], deep: Sequence[Path]) -> Iterator[str]:
-    def some(files: Sequence[Path], read: Callable[[Image.Image], Any]) -> Iterator[tuple[Path, np.ndarray]]:
-        for file in files[:: len(files) // _DECODED + 1]:
-            with _opened(file) as image:
-                yield file, np.asarray(read(image))
+def _brightest(file: Path) -> int:
+    with _opened(file) as image:
+        return int(np.asarray(image).max())
 
-    alphas = some(transparent, lambda image: image.convert("RGBA").getchannel("A"))
-    if file := next((file for file, alpha in alphas if alpha.min() < 255), None):
-        yield (
-            f"Some images, such as {file.name}, are partly transparent. The alpha channel is dropped, as by "
-            "torchvision, so black ink on a transparent background is all black. Save them on an opaque background."
+
+def _as_8_bits(image: Image.Image, bits: int, file: str | Path) -> Image.Image:
+    """Pillow's own conversion clips at 255 instead of scaling."""
+    if (top := (values := np.asarray(image)).max()) >= 2**bits:
+        raise InputError(f"{file} reaches {top}, which takes more than {bits} bits. Raise --bit-depth.")
+    return Image.fromarray((values / ((2**bits - 1) / 255)).round().astype(np.uint8))
+
+
+def _opaque(image: Image.Image, background: Background | None, file: str | Path) -> Image.Image:
+    if background == "ignore" or not image.has_transparency_data:
+        return image
+    if np.asarray((layers := image.convert("RGBA")).getchannel("A")).min() == 255:
+        return image
+    if not background:
+        raise InputError(
+            f"{file} is partly transparent. Say what lies behind it, with --background white or black; ignore drops "
+            "the alpha channel, as torchvision does."
         )
-    if deep and (top := max(int(pixels.max()) for _, pixels in some(deep, lambda image: image))) < 2**14:
-        yield (
-            f"16-bit images, such as {deep[0].name}, reach only {top} of 65535, so they are read as nearly black and "
-            "ε is large beside the signal. Rescale them to the full range."
-        )
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), layers)
 
 
 @dataclass(frozen=True)
 class Decoder:
     channels: int
     framing: Framing
+    pixels: PixelFormat
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -139,15 +161,16 @@ class Decoder:
         """uint8 [C, H, W]."""
         with _opened(Path(file)) as stored:
             image = ImageOps.exif_transpose(stored)
-            if _has_16_bits(stored):  # Pillow's own conversion clips at 255 instead of scaling
-                image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+            if _has_16_bits(stored):
+                image = _as_8_bits(image, self.pixels.bit_depth or 16, file)
             elif image.mode in ("I", "F"):
                 raise ValueError("32-bit pixels have no known range; save it with 8 or 16 bits")
+            image = _opaque(image, self.pixels.background, file)
             framed = self.framing.apply(image.convert("L" if self.channels == 1 else "RGB"))
             return np.asarray(framed).reshape(*self.framing.size, self.channels).transpose(2, 0, 1)
 
 
-def decoder_to(shape: Sequence[int]) -> Decoder:
+def decoder_to(shape: Sequence[int], pixels: PixelFormat) -> Decoder:
     if shape[0] not in (1, 3):
         raise InputError(f"The data has {shape[0]} channels, and image files have 1 or 3. Use an .npz file.")
-    return Decoder(shape[0], squashed(shape[1:]))
+    return Decoder(shape[0], squashed(shape[1:]), pixels)

@@ -12,7 +12,7 @@ from torch import Tensor
 from rsbench.core.errors import InputError
 from rsbench.data.csv_reader import csv_name, is_csv, read_csv_file
 from rsbench.data.scale import FeatureScale
-from rsbench.data.tables import feature_names, without_row_numbers
+from rsbench.data.tables import feature_names, features_of
 
 DIABETES = "diabetes"
 MIN_ROWS = 20
@@ -56,7 +56,9 @@ class RegressionTable:
         return RegressionSplit(x[train], y[train], x[test], y[test], test, float(centre), float(unit))
 
 
-def load_regression(source: str, target: str | None, ignore: tuple[str, ...], decimal: str | None) -> RegressionTable:
+def load_regression(
+    source: str, target: str | None, ignore: tuple[str, ...], decimal: str | None, keep: tuple[str, ...] = ()
+) -> RegressionTable:
     if source == DIABETES:
         return _diabetes(bool(target or ignore))
     if not is_csv(path := Path(source)):
@@ -76,7 +78,7 @@ def load_regression(source: str, target: str | None, ignore: tuple[str, ...], de
         raise InputError(f"{path.name} has {len(values)} rows, and regress needs at least {MIN_ROWS}.")
     if not np.ptp(values[:, 0]):
         raise InputError(f"The target {target!r} is constant: every row has {cells.iloc[0]}. Check --target.")
-    return RegressionTable(csv_name(path), *without_row_numbers(file, names, values[:, 1:]), values[:, 0])
+    return RegressionTable(csv_name(path), *features_of(file, names, values[:, 1:], keep, True), values[:, 0])
 
 
 def _diabetes(names_columns: bool) -> RegressionTable:

@@ -1,13 +1,12 @@
-"""A table's features as shares of their range, and back."""
+"""A table's features as shares of their range."""
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rsbench.core.errors import InputError
 
 _FARTHEST = 1e6  # training ranges; float32 could not add an ε to more
-_ROUNDING = 5e-7  # of a range: a few float32 roundings of a share
 
 
 class FeatureScale:
@@ -21,7 +20,7 @@ class FeatureScale:
         self._low, self._span = training.min(0)[self._varies], np.ptp(training, axis=0)[self._varies]
         self.columns = names
         self.record = tuple(training.min(0).tolist()), tuple(np.ptp(training, axis=0).tolist())
-        """What `Unscale` needs: every column's least value and range."""
+        """Every column's least value and range."""
 
     def __call__(self, rows: np.ndarray, file: str) -> Tensor:
         """From all columns, or only those of ``names``, to [n, 1, 1, len(names)]."""
@@ -31,21 +30,3 @@ class FeatureScale:
                 f"{file}: {self.names[far.argmax()]!r} has a value a million training ranges away. Mend it."
             )
         return torch.from_numpy(rows).float().reshape(-1, 1, 1, len(self.names))
-
-
-class Unscale(nn.Module):
-    """Back to rows [B, F] as the file has them, with its constant columns. Whole numbers come back whole."""
-
-    low: Tensor
-    span: Tensor
-
-    def __init__(self, low: tuple[float, ...], span: tuple[float, ...]) -> None:
-        super().__init__()
-        self.register_buffer("low", torch.tensor(low))
-        self.register_buffer("span", torch.tensor(span))
-        self.places = np.maximum(np.cumsum(np.array(span) > 0) - 1, 0).tolist()
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = torch.addcmul(self.low, x.flatten(1)[:, self.places], self.span)
-        off = (rows.round() - rows).detach()
-        return rows + off * (off.abs() <= _ROUNDING * self.span)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rsbench.core.errors import InputError, import_extra, summary
 from rsbench.data.csv_reader import CsvFile, csv_name, read_csv_file
-from rsbench.data.dataset import Columns, Dataset, Split, View
+from rsbench.data.dataset import Columns, Dataset, Split, View, without_labels
 
 log = logging.getLogger(__name__)
 PADDING = -1
@@ -52,10 +52,10 @@ def load_text(file: CsvFile, columns: Columns, view: View) -> Dataset:
     if columns.max_tokens > (most := min(tokenizer.model_max_length, positions)):
         raise InputError(f"hf:{columns.encoder} reads at most {most} tokens. Lower --max-tokens.")
 
-    def encode(file: Path) -> Tensor:
+    def encode(file: Path) -> Split:
         other = read_csv_file(file)
         name = other.cells.columns[0] if other.cells.shape[1] == 1 else other.name_of(column, "--text")
-        return _tokens(tokenizer, _texts(other, name), columns.max_tokens)
+        return without_labels(_tokens(tokenizer, _texts(other, name), columns.max_tokens))
 
     tokens = _tokens(tokenizer, texts, columns.max_tokens)
     if full := int((tokens[:, 0, 0, -1] != PADDING).sum()):

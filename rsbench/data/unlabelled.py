@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from rsbench.core.errors import InputError
 from rsbench.data.csv_reader import is_csv
-from rsbench.data.dataset import Dataset, Split, as_pixels
+from rsbench.data.dataset import Dataset, Split, View, as_pixels, without_labels
 from rsbench.data.folders import loose_images
 from rsbench.data.load import data_name, load_dataset
 from rsbench.data.npz import load_npz, unlabelled_npz
@@ -29,10 +29,6 @@ class OODSet:
     note: str = ""
 
 
-def without_labels(images: Tensor) -> Split:
-    return Split(np.arange(len(images)), torch.zeros(len(images), dtype=torch.long), lambda rows: images[rows])
-
-
 def load_ood(source: str, root: Path, like: Dataset, cache: Path | None = None, for_training: bool = False) -> OODSet:
     """A name, a file or a folder, with or without labels. Of splits, the test split is taken unless it is to train."""
     path, shape = Path(source), like.shape
@@ -40,7 +36,7 @@ def load_ood(source: str, root: Path, like: Dataset, cache: Path | None = None, 
         wanted = "a .csv file with the same columns" if like.encode else "images"
         raise InputError(f"{path.name} is not of the same kind as {like.name}. Give {wanted}.")
     if like.encode:
-        return OODSet(data_name(source), without_labels(like.encode(path)))
+        return OODSet(data_name(source), like.encode(path))
     if like.kind == "array":
         return fitted(path.stem, arrays_like(path, like), shape, converts=False)
     if source == STAND_IN:
@@ -50,16 +46,16 @@ def load_ood(source: str, root: Path, like: Dataset, cache: Path | None = None, 
         split, note = loose_images(path, like.file_decoder, cache)
         return OODSet(path.name, split, note)
     if path.suffix.lower() == ".npz" and path.is_file() and (images := unlabelled_npz(path)) is not None:
-        return fitted(path.stem, without_labels(images), shape)
-    found = load_dataset(source, root, for_training)
+        return fitted(path.stem, images, shape)
+    found = load_dataset(source, root, for_training, View(pixels=like.pixels))
     return fitted(data_name(source), (for_training and found.train) or found.test, shape)
 
 
 def arrays_like(path: Path, like: Dataset) -> Split:
     if path.suffix.lower() != ".npz" or not path.is_file():
         raise InputError(f"{path.name} is not of the same kind as {like.name}. Give an existing .npz file.")
-    found = unlabelled_npz(path, has_bounds := like.domain.own_units)
-    return load_npz(path, has_bounds).test if found is None else without_labels(found)
+    arguments = path, like.domain.own_units, like.given_values
+    return unlabelled_npz(*arguments) or load_npz(*arguments).test
 
 
 def fitted(name: str, split: Split, shape: tuple[int, ...], converts: bool = True) -> OODSet:

@@ -120,7 +120,8 @@ class Slurm:
         if not re.fullmatch(r"[\w/.,=+-]+", str(folder)):  # Slurm and submitit would read a % in it as a pattern
             folder = Path.home() / ".cache" / "rsbench" / digest(str(folder))
         self.threads = settings.cpus or 1
-        self.clusters = [f"--clusters={settings.sbatch['clusters']}"] if "clusters" in settings.sbatch else []
+        clusters = settings.sbatch.get("clusters") or os.getenv("SBATCH_CLUSTERS")  # which only sbatch would read
+        self.clusters = [f"--clusters={clusters}"] if clusters else []
         gres = settings.gpus and f"gpu:{settings.gpus}"
         given = {"partition": settings.partition, "gres": gres, "mem": settings.memory}
         try:

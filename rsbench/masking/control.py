@@ -25,4 +25,4 @@ def _pgd_repaired(context: AttackContext) -> None:
     context.counter.flag("scores_only", context.rows, turned & (context.judge.level == len(context.grid)))
 
 
-CONTROL = replace(ATTACKS["pgd"], name="pgd-repaired", run=_pgd_repaired, revision=lambda is_users, *_: 1 + is_users)
+CONTROL = replace(ATTACKS["pgd"], name="pgd-repaired", run=_pgd_repaired, version="2")

@@ -72,7 +72,7 @@ class Examiner:
             with full_precision(x.device), torch.no_grad():
                 return planted_test(self._oracle(x, labels), x, self.grid, self.attacked.attack, self.config)
         except Exception as error:  # a user's code may not stand having its scores replaced
-            if is_out_of_memory(error) or not self.deployed.model.is_external:
+            if is_out_of_memory(error) or self.deployed.model.trusted_gradients:
                 raise
             return Planted(why_not=f"the readout could not be replaced ({summary(error)})")
 

@@ -88,9 +88,9 @@ def planted_test(oracle: ModelOracle, x: Tensor, grid: ThreatGrid, attack: str, 
         return Planted(why_not="the model's features change from pass to pass")
     if len(labels.unique()) < 2:
         return Planted(why_not="it needs right answers in two classes")
-    scores = propose(model, x[:IMAGES], (), oracle.batcher, counter.count).scores if model.is_external else []
+    scores = [] if model.trusted_gradients else propose(model, x[:IMAGES], (), oracle.batcher, counter.count).scores
     planted = _Planted(model, scores[0].taps if scores else ())
-    if (model.is_external and not scores) or planted.read(x[:1]).features is None:
+    if not (model.trusted_gradients or scores) or planted.read(x[:1]).features is None:
         return Planted(why_not="no dense layer was seen to give the class scores")
 
     def features_of(points: Tensor) -> tuple[Tensor]:

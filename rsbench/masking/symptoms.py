@@ -42,7 +42,7 @@ def symptoms_of(oracle: ModelOracle, selection: Selection, threat: Threat, attac
     dead = nan | ~moves(plain)
     # The scores have no gradient either, or the loss gets one back with no change of scores.
     blocked = ~moves(query(Repair(scores=repair.scores), margin))
-    if oracle.model.is_external and dead.any():
+    if not oracle.model.trusted_gradients and dead.any():
         for opened in (replace(whole, scores=None), Repair(passages=("steps",))):
             if through := unless_it_fails(partial(query, opened, loss)):
                 blocked |= moves(through)

@@ -61,12 +61,21 @@ class Competitor(Classifier):
     """Raise this when a change of code makes stored weights or results stale. For a user's, it hashes the code."""
     file: ClassVar[str | None] = None
     """Where a user's competitor is defined."""
+    restored_structure: Sequence[object] = ()
 
     def __init__(self, blueprint: Blueprint, options: Any) -> None:
         super().__init__()
         self.n_classes = blueprint.n_classes
         self.options = options
         self.differentiable = blueprint.kind != "text"
+        self.trusted_gradients = not self.file
+
+    def structure(self) -> list[object]:
+        """It changes if a layer is replaced or hooked."""
+        return [
+            (name, type(part), len(part._forward_hooks), len(part._forward_pre_hooks), "forward" in vars(part))
+            for name, part in self.named_modules()
+        ]
 
     @classmethod
     def obstacle(cls, kind: Kind, options: Any) -> str:

@@ -53,7 +53,7 @@ def default_names(registry: Registry) -> list[str]:
 def _defined_in(file: str) -> list[type[Competitor]]:
     """Their version is a hash of the user's code, so that an edit trains them again."""
     module = load_module(file, "competitor")
-    source = source_digest(module.__file__, search_path=False)  # as the keys of format 1 have it
+    source = source_digest(module.__file__)
     classes = [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Competitor)]
     kinds = [kind for kind in dict.fromkeys(classes) if kind.__module__ == module.__name__ and "name" in vars(kind)]
     if not kinds:

@@ -26,7 +26,8 @@ def answers_table(
 ) -> pd.DataFrame:
     """The first of ``names`` decides what is accepted."""
     class_names = [*class_names, *map(str, range(len(class_names), model.n_classes))]
-    top, classes = model.log_probs(raw).cpu().max(1)
+    classes = model.log_probs(raw).cpu().argmax(1)
+    top = model.stated_log_probs(raw).cpu().gather(1, classes[:, None])[:, 0]
     values = scores.cpu().numpy()
     table = pd.DataFrame(
         {

@@ -1,6 +1,6 @@
 """The results of the attacks. Their columns are a contract with outside scripts: add, but never rename or remove."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -84,6 +84,8 @@ class Results:
     examples: Callable[[tuple[str, int]], Examples] | None = None
     targeted: pd.DataFrame = field(default_factory=pd.DataFrame)
     """Empty, unless an attack had a target."""
+    untested: Mapping[str, float] = field(default_factory=dict)
+    """For each model, the share of the samples that its attacks could not move."""
 
     @property
     def worst_case(self) -> pd.Series:
@@ -253,6 +255,11 @@ def tabulate(
         if spent := record.attacks.get(name):
             cost.append((*row.values(), spent.forwards, spent.backwards, round(spent.seconds, 4)))
             flags += [(*row.values(), flag, count) for flag, count in sorted(spent.flags.items()) if count]
+    for record in records:
+        cost += [
+            (record.model, record.seed, name, *spent[:2], round(spent[2], 4))
+            for name, spent in record.other_costs.items()
+        ]
     flags += [(one.model, one.seed, "clean", "nan_output", one.nan_outputs) for one in records if one.nan_outputs]
     table, clean = pd.concat(accuracy, ignore_index=True), clean_table(dataset, records)
     if cut := {(record.model, record.seed) for record in records if record.unfinished}:
@@ -269,6 +276,10 @@ def tabulate(
         rejection=_rejection(records, grid),
         unfinished=bool(cut),
         targeted=targeted_table(records, norm, grid),
+        untested={
+            name: max(one.untested / len(one.labels) for one in records if one.model == name)
+            for name in (clean["model"] if grid[-1] else ())
+        },
     )
 
 

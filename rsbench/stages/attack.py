@@ -2,17 +2,17 @@
 
 import contextlib
 import logging
-import shlex
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from functools import cached_property, lru_cache, partial
 from itertools import product
 from typing import Any
 
 from rsbench.attacks.attack import Attack
+from rsbench.attacks.ledger import CHECKS
 from rsbench.attacks.libraries.own import VERSION_PREFIX
-from rsbench.attacks.registry import ATTACKS, aimed, find_attacks
+from rsbench.attacks.registry import ATTACKS, aimed, find_attack, find_attacks
 from rsbench.attacks.targeted import NEXT, RANDOM, Toward, rule_for
 from rsbench.core.deadline import TimeUp
 from rsbench.core.errors import InputError
@@ -23,7 +23,7 @@ from rsbench.execution.units import Unit
 from rsbench.report.figures import accuracy_curves
 from rsbench.report.notes import notes_on
 from rsbench.report.results import Results, tabulate, with_claim
-from rsbench.report.tables import eps_label
+from rsbench.report.tables import read_table
 from rsbench.stages.base import EvaluationStage
 from rsbench.stages.context import REFRESH, Context
 from rsbench.stages.examples import saved
@@ -31,6 +31,7 @@ from rsbench.stages.preflight import check_accuracy, warning_notes
 from rsbench.stages.runner import FEW_WITNESSES, AttackRunner, shards_of
 
 log = logging.getLogger(__name__)
+_FALLBACK = ATTACKS["adaptive"]
 _LEAST_SHARE = 0.25  # of an attack's full cost, which even samples that soon break take
 
 
@@ -54,6 +55,7 @@ class AttackStage(EvaluationStage):
                 raise InputError(f"--toward can aim none of these attacks. Add one of {able} to --attack.")
         self.require(self._untargeted, self.grid)
         self._bar: Any = None
+        self._checks: dict[str, Any] = {}
         self._latest = lru_cache(1)(self.runner)  # one model is in memory at a time
 
     @cached_property
@@ -124,7 +126,10 @@ class AttackStage(EvaluationStage):
         with progress_bar("Attacking", total) as self._bar, contextlib.suppress(TimeUp):
             for slot in self.context.datasets() if self.settings.time_limit and total else ():
                 self.guarded(slot[0], partial(self._first_look, *slot))
-            return super().run()
+            for unit in [*self.units()]:
+                unit.work()
+            for slot in self.context.datasets():
+                self.guarded(slot[0], partial(self._attack_if_untested, *slot))
         result = self.tabulate([])
         if self.context.publishes:
             self.publish(result)
@@ -134,21 +139,57 @@ class AttackStage(EvaluationStage):
         """One cheap attack on every model and sample, so that none is left at its clean accuracy at the limit."""
         self._latest(name, seed).record([ATTACKS["margin"]])
 
+    def _is_untested(self, runner: AttackRunner) -> bool:
+        """Whether the attacks that were asked for have all been skipped, or have all stood still."""
+        asked = runner.applicable(self.attacks)
+        if not self.attacks or not runner.positive or any(runner.missing(one, asked) for one in runner.shards):
+            return False
+        record = runner.read(asked)
+        return 0 < record.untested == (~record.wrong).sum()
+
+    def _attack_if_untested(self, name: str, seed: int) -> None:
+        """Its worst case would otherwise be its clean accuracy."""
+        if self._is_untested(runner := self._latest(name, seed)):
+            log.info("No attack so far could move %s, so adaptive is added.", name)
+            runner.record([_FALLBACK])
+
     def measure(self, runner: AttackRunner) -> Any:
         """The attacks that were asked for, and any other that the folder has finished with these settings."""
-        shown, asked = {attack.name: attack for attack in runner.finished(self._own())}, runner.applicable(self.attacks)
-        cut = {
-            attack.name
-            for shard in runner.shards
-            if self.settings.time_limit
-            for attack in runner.missing(shard, asked)
-        }
+        model, asked = runner.model, runner.applicable(self.attacks)
+        asked += [_FALLBACK] if self._is_untested(runner) else []
+        shown = {attack.name: attack for attack in runner.finished(self._own(), self._published(model.name))}
+        cut = {one.name: one for shard in runner.shards for one in runner.missing(shard, asked)}
         shown |= {attack.name: attack for attack in asked if attack.name not in cut}
         if self.context.command == REFRESH:
-            cut = set(self._earlier.get("unfinished", {}).get(runner.model.name, ())) - shown.keys()
+            names = set(self._earlier.get("unfinished", {}).get(model.name, ())) - shown.keys()
+            cut = {name: self._attack_called(name) for name in names}
         record = runner.read([*shown.values()])
         record.unfinished = sorted(cut)
+        record.other_costs = {name: spent for name, one in cut.items() if any(spent := runner.spent_on(one))}
+        if checks := self._checks_of(runner):
+            record.other_costs[CHECKS] = *checks, math.nan
         return record
+
+    def _attack_called(self, name: str) -> Attack:
+        own = self._own()
+        return Attack(name, print, version=own[name]) if name in own else find_attack(name, self.grid.norm)
+
+    def _published(self, model: str) -> set[str]:
+        """The attacks that a refresh must keep in the tables."""
+        if self.context.command != REFRESH:
+            return set()
+        table = read_table(self.context.folder.path / "accuracy.csv")
+        return set(table["attack"][table["model"] == model])
+
+    def _checks_of(self, runner: AttackRunner) -> tuple[int, int] | None:
+        """The passes through a user's model outside the attacks, in the command that first tabulated these samples."""
+        model, calls = runner.model, runner.model.calls
+        slot = f"{model.name}/{model.seed}/{model.key}/{runner.register()}"
+        if slot not in self._checks and model.examined:
+            now = None if self.context.command == REFRESH else (calls.forwards, calls.backwards)
+            self._checks[slot] = self._earlier.get("checks", {}).get(slot, now)
+            calls.forwards = calls.backwards = 0  # the next seed may have the same model
+        return self._checks.get(slot)
 
     def _own(self) -> dict[str, str]:
         versions = {attack.name: attack.version for attack in self.attacks if attack.version.startswith(VERSION_PREFIX)}
@@ -159,6 +200,8 @@ class AttackStage(EvaluationStage):
         records = [self.measure(self._latest(model.name, model.seed)) for model in models]
         read_as = {model.name: {"random": model.random, **model.about.get("read_as", {})} for model in models}
         notes = warning_notes(self.context) + notes_on(records, eps, self.asked, read_as, self.settings.draws)
+        for name in dict.fromkeys(one.name for one in models if self._is_untested(self._latest(one.name, one.seed))):
+            notes.append(f"{name}: the attacks that were asked for could move no sample, so adaptive was added.")
         self._cut = {record.model: record.unfinished for record in records if record.unfinished}
         found = with_claim(tabulate(self.dataset.name, self.settings.norm, eps, records, notes), self.settings.claimed)
         return replace(
@@ -172,6 +215,7 @@ class AttackStage(EvaluationStage):
         models = [self.runner(*slot).listed() for slot in self.context.datasets()]
         found = {"models": models, "test": models[0]["test"], "notes": result.notes, "own_attacks": self._own()}
         found |= {"unfinished": self._cut} if self._cut else {}
+        found |= {"checks": self._checks} if any(self._checks.values()) else {}
         return super().record(result) | found | {"transfers": self.context.needs_surrogate}
 
     def refresh(self) -> Any:
@@ -186,29 +230,7 @@ class AttackStage(EvaluationStage):
             if changed or earlier["data"]["name"] != self.dataset.name:
                 log.info("The earlier %s stage was of other weights or data, so its files are removed.", name)
                 folder.withdraw(name)
-        self._warn_of_what_leaves(folder.stages.get(self.name), result)
         super().publish(result)
-
-    def _warn_of_what_leaves(self, earlier: dict[str, Any] | None, result: Results) -> None:
-        """The tables show the last command alone."""
-        if not earlier or earlier["data"]["name"] != self.dataset.name:
-            return
-        then, now = earlier["settings"], self.settings.model_dump(mode="json")
-        names = {model["name"] for model in earlier["models"]} - set(result.clean["model"])
-        seeds = {model["seed"] for model in earlier["models"]} - set(result.clean["seed"])
-        eps = {Fraction(value) for value in earlier["eps"]} - set(self.grid.eps)
-        gone = {
-            "model": names and ", ".join(sorted(names)),
-            "seeds": seeds and f"seeds {', '.join(map(str, sorted(seeds)))}",
-            "norm": then["norm"] != now["norm"] and f"the norm {then['norm']}",
-            "eps": eps and f"ε = {', '.join(map(eps_label, sorted(eps)))}",
-        }
-        if gone := {flag: words for flag, words in gone.items() if words}:
-            back = {"eps": earlier["eps"], "norm": [then["norm"]], "seeds": then["seeds"]}
-            back["model"] = then["model"] or dict.fromkeys(model["name"] for model in earlier["models"])
-            flags = shlex.join(part for flag in gone for part in (f"--{flag}", ",".join(map(str, back[flag]))))
-            warning = "No longer in the tables: %s. Those results stay stored; to list them again, attack with %s."
-            log.warning(warning, "; ".join(map(str, gone.values())), flags)
 
 
 def estimate_attacks(runner: AttackRunner, attacks: Sequence[Attack], workload: Workload) -> int:

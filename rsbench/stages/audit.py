@@ -76,9 +76,9 @@ class AuditStage(EvaluationStage):
         return super().units_of(name, seed, [*needs, *attacks])
 
     def runner(self, name: str, seed: int) -> AttackRunner:
-        """Against a user's random model Square gets its queries in passes, since it finds little there."""
+        """Against a random model that may mask gradients, Square finds little, so its queries count as passes."""
         runner = super().runner(name, seed)
-        if runner.model.random and not runner.model.is_competitor:
+        if runner.model.random and not runner.model.trusted_gradients:
             runner.config = replace(runner.config, queries=math.ceil(runner.config.queries / EOT_DRAWS))
         return runner
 

@@ -1,7 +1,10 @@
 """The one description of a stage, which local runs, workers, Slurm and ``--dry-run`` all read."""
 
+import logging
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any, ClassVar
 
@@ -17,12 +20,15 @@ from rsbench.execution.estimate import CostEstimate
 from rsbench.execution.throughput import Workload, measure_throughput
 from rsbench.execution.units import Unit
 from rsbench.models.competitor import Role
+from rsbench.report.tables import eps_label
 from rsbench.stages.context import Context
 from rsbench.stages.handles import ModelHandle
-from rsbench.stages.preflight import add_warnings, check_resolution
+from rsbench.stages.preflight import check_inputs, check_resolution
 from rsbench.stages.prerequisites import training_unit
 from rsbench.stages.runner import AttackRunner, shards_of
 from rsbench.storage.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 class Stage(ABC):
@@ -97,6 +103,7 @@ class Stage(ABC):
         data = {"name": dataset.name, "shape": dataset.shape, "classes": dataset.n_classes}
         data |= {"kind": dataset.kind} if dataset.kind != "image" else {}
         data |= {"domain": domain} if (domain := dataset.domain.recorded()) else {}
+        data |= {"features": dataset.features} if dataset.features else {}
         data |= {"scale": dataset.scale.record, "features": dataset.scale.columns} if dataset.scale else {}
         data |= {"images": dataset.decoder.framing.words} if dataset.decoder else {}
         if context.to_train or context.needs_budget:
@@ -155,7 +162,7 @@ class EvaluationStage(Stage):
             self.grid.check(dataset.shape, dataset.kind, dataset.domain)
             check_resolution(dataset, self.grid)
         _ = context.external_surrogate
-        add_warnings(context, self.limit)
+        check_inputs(context, self.limit)
         for model in filter(None, (*context.externals, context.external_surrogate)):
             self.guarded(model.name, partial(context.identify, model))
 
@@ -198,6 +205,34 @@ class EvaluationStage(Stage):
 
     def record(self, result: Any) -> dict[str, Any]:
         return {"eps": [*map(str, self.grid.eps)], "models": [model.listed for model in self.models()]}
+
+    def publish(self, result: Any) -> None:
+        earlier = self.context.folder.stages.get(self.name)
+        super().publish(result)
+        if earlier and "eps" in earlier and earlier["data"]["name"] == self.dataset.name:
+            self._warn_of_what_has_left(earlier)
+
+    def _warn_of_what_has_left(self, earlier: dict[str, Any]) -> None:
+        """The tables show the last command alone."""
+        then, slots = earlier["settings"], self.context.datasets()
+        listed = [model["name"].removesuffix("+smoothing") for model in earlier["models"]]
+        gone, back = [], {}
+        if names := set(listed) - {name for name, _ in slots} - self.context.failures.keys():
+            gone.append(", ".join(sorted(names)))
+            back["--model"] = then["model"] or dict.fromkeys(listed)
+        if seeds := {model["seed"] for model in earlier["models"]} - {seed for _, seed in slots}:
+            gone.append(f"seeds {', '.join(map(str, sorted(seeds)))}")
+            back["--seeds"] = then["seeds"]
+        if then["norm"] != self.settings.norm:
+            gone.append(f"the norm {then['norm']}")
+            back["--norm"] = [then["norm"]]
+        if eps := {*map(Fraction, earlier["eps"])} - set(self.grid.eps):
+            gone.append(f"ε = {', '.join(map(eps_label, sorted(eps)))}")
+            back["--eps"] = earlier["eps"]
+        if gone:
+            flags = shlex.join(part for flag, values in back.items() for part in (flag, ",".join(map(str, values))))
+            warning = "No longer in the tables: %s. Those results stay stored; to list them again, %s with %s."
+            log.warning(warning, "; ".join(gone), self.name, flags)
 
     def run(self) -> Any:
         self.models()  # all training comes first

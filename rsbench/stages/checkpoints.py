@@ -13,6 +13,7 @@ import torch
 from pydantic import ValidationError
 
 from rsbench.config.settings import Settings, explain
+from rsbench.core.code_digest import source_digest
 from rsbench.core.compute import Batcher
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, unknown
@@ -20,7 +21,7 @@ from rsbench.core.focal_sets import FocalSets
 from rsbench.core.seeds import derive_seed, seeded
 from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.data.noise import with_label_noise
-from rsbench.data.overlap import SAME_DATA, overlap
+from rsbench.data.overlap import copied_share
 from rsbench.data.unlabelled import load_ood
 from rsbench.models.backbones import check_fits, default_backbone
 from rsbench.models.competitor import Blueprint, Competitor, Options, Role
@@ -55,9 +56,10 @@ def competitor_options(tables: Mapping[str, Mapping[str, Any]], registry: Mappin
 def _kind_of(card: dict[str, Any], file: str | None) -> type[Competitor]:
     if "file" not in card:
         return COMPETITORS[card["competitor"]]
-    kind = registry_with([file or card["file"]]).get(card["competitor"])
-    if kind is None or kind.version != card["version"][1]:
-        raise InputError(f"{file or card['file']} has changed since {card['competitor']} was trained. Train it again.")
+    kind = registry_with([file := file or card["file"]]).get(card["competitor"])
+    # Formats 1 and 2 hashed only the modules that lie beside the file or in the working folder.
+    if kind is None or card["version"][1] not in (kind.version, source_digest(file, search_path=False)):
+        raise InputError(f"{file} has changed since {card['competitor']} was trained. Train it again.")
     return kind
 
 
@@ -72,6 +74,7 @@ def restore(
         model = kind(blueprint, kind.options_type(**entry.card["options"]))
     model.load_state_dict(entry.tensors)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.restored_structure = model.structure()
     return model.eval().requires_grad_(False)
 
 
@@ -104,9 +107,9 @@ class CheckpointCache:
         self.outliers = None
         if settings.outliers:
             self.outliers = load_ood(settings.outliers, Path(settings.data_root), dataset, None, True).split
-            if (shared := overlap(self.outliers, dataset.test[: settings.limit])) >= SAME_DATA:
+            if shared := copied_share(self.outliers, dataset.test, settings.limit):
                 raise InputError(
-                    f"--outliers holds {shared:.0%} of the test samples. Give data of none of the classes."
+                    f"{shared:.0%} of --outliers or of the test samples are in both. Give data of none of the classes."
                 )
         backbone = settings.backbone or default_backbone(dataset.shape, dataset.kind)
         check_fits(backbone, dataset.kind)

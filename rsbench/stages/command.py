@@ -11,6 +11,7 @@ from typing import Any
 
 from rsbench.config import sections
 from rsbench.config.axes import combinations_of
+from rsbench.config.fields import plain
 from rsbench.config.request import Request
 from rsbench.config.settings import checked_settings, settings_type
 from rsbench.core.deadline import TimeUp
@@ -22,7 +23,6 @@ from rsbench.report.paper.merge import REPORTED, write_report
 from rsbench.stages import RUN, STAGES, Registered, stage_type
 from rsbench.stages.base import EvaluationStage, Stage
 from rsbench.stages.context import REFRESH, Context
-from rsbench.stages.preflight import add_warnings
 from rsbench.storage.folder import STUDY
 from rsbench.storage.store import Store
 
@@ -38,7 +38,7 @@ def open_request(command: str, out: Place = None, config: Place = None, forget: 
     for name in STAGES:
         stage_type(name)  # which declares its settings
     names = [name for name in ("eps", "limit") if f"{command}_eps" in settings_type().model_fields]
-    own = {name: value for name in names if (value := given.pop(name, None)) is not None}
+    own = {name: plain(value) for name in names if (value := given.pop(name, None)) is not None}
     combinations_of(own)  # so that a mistake is called by the name under which it was made
     given |= {f"{command}_{name}": value for name, value in own.items()}
     stage = STAGES.get(command) or Registered("", "")
@@ -107,7 +107,6 @@ def _refresh(name: str, context: Context) -> None:
         other.known_keys = context.known_keys
         stage = stage_type(name)(name, other)
         other.limit = stage.limit or math.inf
-        add_warnings(other, stage.limit)
         found = {(model.key, model.seed, stage.runner(model.name, model.seed).register()) for model in stage.models()}
         if not found >= {(old["key"], old["seed"], old.get("test", earlier["test"])) for old in earlier["models"]}:
             raise InputError("Their models or data have changed.")

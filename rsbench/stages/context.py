@@ -49,7 +49,7 @@ class Context:
     """The samples on which users' models are compared with the store's records, if not all."""
     is_dry = False
     """Whether nothing may be trained. A model that is not stored then has random weights and an empty key."""
-    publishes, has_warned = True, False
+    publishes, has_checked_inputs = True, False
     in_memory = False
     """Whether the data and the models were passed from Python."""
     keeps_examples = False

@@ -13,7 +13,8 @@ from torch import Tensor
 from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.errors import InputError, unknown
 from rsbench.data.dataset import as_pixels
-from rsbench.data.scale import Unscale
+from rsbench.data.given_values import GivenValues
+from rsbench.models.external.units import OwnUnits
 from rsbench.report.results import Examples
 from rsbench.stages.breaks import broken_at, grid_of, under_any_norm
 from rsbench.storage import keys
@@ -53,6 +54,20 @@ def _attacked(out: Path) -> tuple[Store, dict[str, Any], dict[tuple[str, int], d
     return folder.store, stage, {(one["name"], one["seed"]): {"test": stage["test"]} | one for one in stage["models"]}
 
 
+def given_values(store: Store, stage: dict[str, Any], listed: dict[str, Any]) -> GivenValues | None:
+    """Formats 1 and 2 kept none. They rounded a table's value if a whole number was within 5e-7 of its range."""
+    if "given" in listed:
+        tensors = store.require(keys.GIVEN, listed["given"]).tensors
+        return GivenValues([(tensors["stored"], tensors["given"].numpy())])
+    if not (scale := stage["data"].get("scale")):
+        return None
+    shards = store.require(keys.SHARDS, listed.get("test", stage["test"])).card["shards"]
+    stored = torch.cat([store.require(keys.IMAGES, shard["images"]).tensors["images"] for shard in shards]).flatten(1)
+    low, span = torch.tensor(scale)[:, torch.tensor(scale[1]) > 0]
+    rows = torch.addcmul(low, stored, span)
+    return GivenValues([(stored, rows.round().where((rows.round() - rows).abs() <= 5e-7 * span, rows).numpy())])
+
+
 def saved(out: Path, slot: tuple[str, int]) -> Examples:
     return _saved(out, slot)[0]
 
@@ -65,8 +80,8 @@ def _saved(out: Path, slot: tuple[str, int]) -> tuple[Examples, dict[str, np.nda
     clean, labels = torch.cat([as_pixels(one["images"]) for one in parts]), torch.cat([one["labels"] for one in parts])
     found = gathered(store, models[slot], stage["settings"]["norm"], grid_of(stage, stage["eps"]), clean)
     index = np.concatenate([shard["index"] for shard in shards])
-    order, units = index.argsort(), Unscale(*scale) if (scale := stage["data"].get("scale")) else torch.nn.Identity()
-    inputs = units(found.clean[order]), units(found.points[order])
+    order, units = index.argsort(), OwnUnits(stage["data"].get("scale"), given_values(store, stage, models[slot]))
+    inputs = units(found.clean[order], torch.float32), units(found.points[order], torch.float32)
     about = {"y_test": labels.numpy()[order], "index": index[order]}
     return Examples(*inputs, found.eps[order], found.attacks[order], found.missing), about
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,8 +16,11 @@ from rsbench.config.settings import FOR_ONE_MODEL, Settings
 from rsbench.core.errors import InputError
 from rsbench.core.user_code import load_function
 from rsbench.data.dataset import Columns, Dataset, View
-from rsbench.data.pictures import Framing, resized_and_cropped
+from rsbench.data.lists import relabelled
+from rsbench.data.names import are_numbers, class_places
+from rsbench.data.pictures import Framing, PixelFormat, resized_and_cropped
 from rsbench.models.backbones import TEXT_ENCODER
+from rsbench.models.external.adapters import FromEstimator
 from rsbench.models.external.factory import build, row_name
 from rsbench.models.external.hubs import Built
 from rsbench.models.external.spec import ModelSpec
@@ -74,11 +78,26 @@ def view_of(settings: Settings, own: ImageFiles, usual: Framing | None) -> View:
     if settings.target:
         encoder = (settings.backbone or TEXT_ENCODER).removeprefix("hf:")
         columns = Columns(
-            settings.target, settings.text, settings.ignore, settings.decimal, encoder, settings.max_tokens
+            settings.target,
+            settings.text,
+            settings.ignore,
+            settings.decimal,
+            encoder,
+            settings.max_tokens,
+            settings.keep,
         )
     classes = own.classes or settings.classes
     parts = settings.split, settings.test_share, settings.bounds, settings.fixed
-    return View(usual, interpolation, classes, settings.samples, None, columns, *parts)
+    return View(
+        usual,
+        interpolation,
+        classes,
+        settings.samples,
+        None,
+        columns,
+        *parts,
+        PixelFormat(settings.bit_depth, settings.background),
+    )
 
 
 def score_name(asked: str) -> str:
@@ -108,6 +127,7 @@ def spec_of(
         *(own.mean or mean, own.std or std, own.output_key, own.output, sets, own.threshold, size, loss),
         is_array=dataset.kind != "image" or None,
         scale=dataset.scale.record if dataset.scale else None,
+        given=dataset.given_values,
         reject_class=own.reject_class,
         reject_above=own.reject_above,
         reject_by=score_name(scores[0]) if scores and own.reject_above is not None else None,
@@ -136,7 +156,12 @@ def load(
         if place:
             log.info("The weights of %s are those under %r in %s.", name, place, weights)
         dataset = data_for(view_of(settings, config, made.framing))
-        _check_order(name, made, dataset)
+        if dataset.is_training_data:
+            raise InputError(
+                f"{dataset.name} has class folders only in train/, on which {name} may have been trained. Add val/ or "
+                "test/ with class folders, or attack it in a run of its own with train/ itself as --data."
+            )
+        dataset = _in_order_of(made, name, dataset, bool(config.classes or settings.classes))
         handle = from_module(
             name, made.module, spec_of(config, dataset, made, settings.score or ()), made.source, dataset, device
         )
@@ -153,6 +178,27 @@ def surrogate(spec: str, dataset: Dataset, device: torch.device) -> ModelHandle:
     config = ExternalModelConfig(factory=spec)
     made = built(config, None, device)[0]
     return from_module(row_name(spec), made.module, spec_of(config, dataset, made), made.source, dataset, device)
+
+
+def _in_order_of(made: Built, name: str, dataset: Dataset, has_list: bool) -> Dataset:
+    """An estimator names the class of each output, and the data's classes are matched to those by name.
+
+    If only one of the two has numbers from 0 for names, those are places in the other's order.
+    """
+    if not isinstance(made.module, FromEstimator) or not len(classes := made.module.classes.tolist()):
+        _check_order(name, made, dataset)
+        return dataset
+    names, are_places = dataset.class_names, classes == [*range(len(classes))]
+    if (are_places and (has_list or not are_numbers(names))) or not (dataset.declared_classes or are_numbers(classes)):
+        return dataset
+    splits = filter(None, (dataset.test, dataset.train, dataset.validation))
+    present = sorted({label for split in splits for label in split.labels.tolist()})
+    remedy = " If its classes stand for other names, list those in its order in a file, and give that as --classes."
+    places = np.zeros(len(names), np.int64)
+    places[present] = class_places([names[k] for k in present], classes, dataset.name, remedy if are_places else "")
+    if len(names) == len(classes) and places[present].tolist() == present:
+        return replace(dataset, assumes_order=False) if dataset.assumes_order else dataset
+    return relabelled(dataset, places.tolist(), [*map(str, classes)])
 
 
 def _check_order(name: str, made: Built, dataset: Dataset) -> None:

@@ -15,7 +15,8 @@ from rsbench.data.dataset import Dataset, as_pixels
 from rsbench.models.competitor import Role
 from rsbench.models.external.adapters import FromEstimator
 from rsbench.models.external.examine import Examined, examine
-from rsbench.models.external.spec import ModelSpec
+from rsbench.models.external.spec import Calls, ModelSpec
+from rsbench.models.external.wrapper import Wrapped
 from rsbench.stages.checkpoints import CheckpointCache
 from rsbench.storage import keys
 
@@ -48,6 +49,20 @@ class ModelHandle:
     @property
     def is_competitor(self) -> bool:
         return "checkpoint" in self.about
+
+    @property
+    def trusted_gradients(self) -> bool:
+        return self.examined[1].model.trusted_gradients if self.examined else "file" not in self.about
+
+    @property
+    def differentiable(self) -> bool:
+        return not self.examined or self.examined[1].model.differentiable
+
+    @property
+    def calls(self) -> Calls:
+        """Of a user's module, beyond those that attacks account for."""
+        model = self.examined and self.examined[1].model
+        return model.adapter.calls if isinstance(model, Wrapped) else Calls()
 
     @property
     def abstains(self) -> bool:
@@ -86,12 +101,17 @@ def from_module(
     name: str, module: nn.Module, spec: ModelSpec, source: str, dataset: Dataset, device: torch.device
 ) -> ModelHandle:
     if isinstance(module, FromEstimator):
-        module.check_data(dataset.scale.columns if dataset.scale else dataset.features, dataset.declared_classes or ())
+        module.take_columns(dataset.scale.columns if dataset.scale else dataset.features)
     seen = examine(module, spec, probe_images(dataset, device), dataset.n_classes)
     rejects = seen.model.reject_rule and seen.model.reject_rule.reject_class
     if rejects is not None and (dataset.test.labels == rejects).any():
         raise InputError(f"--reject-class {rejects} is a class of {dataset.name}. Label k must mean output k.")
     is_last = rejects == seen.model.n_classes - 1 == dataset.n_classes
+    if getattr(seen.model, "n_outputs", 0) == 1 and dataset.n_classes > 2:
+        raise InputError(
+            f"{name} returns one value for each sample, such as a label, and {dataset.name} has {dataset.n_classes} "
+            "classes. Return a score or a probability for each class; one-hot rows will do."
+        )
     _check_classes(name, seen.model.n_classes - is_last, dataset)
     images = dataset.decoder and dataset.decoder.framing.words
     log.info("Reading %s as: %s%s.", name, f"images {images}; " if images else "", _in_words(seen.found))
@@ -122,9 +142,6 @@ def _check_classes(name: str, outputs: int, dataset: Dataset) -> None:
             f"{shapes}. Name the class of each output in a file, and give it as --classes. If the outputs are of "
             "sets of classes, give --output belief or mass."
         )
-    if outputs > dataset.n_classes:
-        warning = "%s has %d outputs, and the labels reach only %d. Label k is taken for output k."
-        log.warning(warning, name, outputs, dataset.n_classes - 1)
 
 
 def _in_words(found: dict[str, Any]) -> str:
@@ -137,6 +154,7 @@ def _in_words(found: dict[str, Any]) -> str:
         + ", with ε a share of each feature's range" * ("scale" in found),
         f"{found['classes']} {found['outputs']}"
         + (f" from output {found['output_key']}" if found["output_key"] else ""),
+        *(["its own predict decides"] if "decides_by" in found else []),
         "random" if found["random"] else "deterministic",
         *([f"output {found['reject_class']} abstains"] if "reject_class" in found else []),
         *([f"it abstains above a score of {found['reject_above']:g}"] if "reject_above" in found else []),

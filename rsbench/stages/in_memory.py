@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.libraries.own import FROM_PYTHON
+from rsbench.config.fields import plain
 from rsbench.config.request import Request
 from rsbench.core.compute import device_of, resolve_device
 from rsbench.core.errors import InputError, summary, unknown
@@ -23,7 +24,7 @@ from rsbench.core.rejection import scores_to_reject_by
 from rsbench.data.bounds import with_domain
 from rsbench.data.dataset import Dataset, as_pixels
 from rsbench.data.loaders import is_loader
-from rsbench.data.unlabelled import OODSet, fitted, without_labels
+from rsbench.data.unlabelled import OODSet, fitted
 from rsbench.models.external.adapters import FromEstimator, FromFunction, as_module
 from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
@@ -61,15 +62,20 @@ def run_in_memory(command: str, model: Any, x: Any, y: Any, eps: Any, **settings
         raise InputError("save_adversarial needs a folder to save into. Pass out=...")
     if is_loader(x) and y is not None:
         raise InputError("A loader has its own labels. Leave y out, and pass ε as eps=...")
-    ood = settings.pop("ood") if isinstance(settings.get("ood"), Tensor | np.ndarray | pd.DataFrame | Mapping) else {}
+    if np.ndim(plain(settings.get("toward"))):
+        raise InputError("toward takes one class, next or random, and no target for each sample.")
+    ood = settings.get("ood")
+    is_in_memory = isinstance(ood, Tensor | np.ndarray | pd.DataFrame | Mapping) or is_loader(ood)
+    ood = settings.pop("ood") if is_in_memory else {}
     objects, device = _objects(settings), _device(module, x, own["device"])
-    settings |= {"eps": eps.tolist() if hasattr(eps, "tolist") else eps, "data": "tensors", "device": device.type}
+    settings |= {"eps": eps, "data": "tensors", "device": device.type}
     settings |= {"audit_limit": settings.get("limit")} if command == "audit" else {}
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         context = Context(command, Request(settings, Path(own["out"] or scratch / "run"), None, forget=True))
-        classes = module.classes if isinstance(module, FromEstimator) else np.empty(0)
-        given = Given(context.settings, bool(own["standardised"]), classes, scratch)
+        classes, columns = (module.classes, module.columns) if isinstance(module, FromEstimator) else (np.empty(0), [])
+        columns = [*x.columns] if isinstance(x, pd.DataFrame) else columns
+        given = Given(context.settings, bool(own["standardised"]), classes, columns, scratch)
         context.data = dataset = _dataset(given, x, y, own)
         context.device, context.competitors, context.in_memory = device, [], True
         context.publishes, context.keeps_examples = own["out"] is not None, command == "attack" and not is_loader(x)
@@ -87,13 +93,16 @@ def run_in_memory(command: str, model: Any, x: Any, y: Any, eps: Any, **settings
         stack.enter_context(torch.inference_mode(False))
         name = own["name"] or (model.__name__ if inspect.isroutine(model) else type(model).__name__).strip("<>")
         spec = spec_of(context.settings, dataset, None, context.settings.score or (), objects.pop("score", None))
-        handle = enter(name, module, spec := replace(spec, **objects))
+        handle = enter(name, module, spec := replace(spec, channels_last=given.channels_last or None, **objects))
         if command != "uncertainty" and spec.reject_above is None and (context.settings.score or dataset.validation):
             by = next(iter(score_names(context.settings)), None)
             handle = enter(name, module, replace(spec, reject_by=by, reject_above=_fitted_limit(context, handle, by)))
         context.externals = [replace(handle, seed=seed) for seed in context.settings.seeds]
-        other, plain = own["surrogate"], ModelSpec(is_array=spec.is_array)
-        context.external_surrogate = None if other is None else enter("the surrogate", as_module(other), plain)
+        other, bare = (
+            own["surrogate"],
+            ModelSpec(is_array=spec.is_array, channels_last=spec.channels_last, given=spec.given),
+        )
+        context.external_surrogate = None if other is None else enter("the surrogate", as_module(other), bare)
         result = run_here(context, remember=False)
         return _with_examples(result, context, given, x) if context.keeps_examples else result
 
@@ -134,12 +143,14 @@ def _dataset(given: Given, x: Any, y: Any, own: Mapping[str, Any]) -> Dataset:
     dataset = Dataset("tensors", test, train, validation, tuple(map(str, given.classes)) or None)
     dataset = replace(dataset, kind="array") if settings.bounds or len(dataset.shape) != 3 else dataset
     columns = tuple(map(str, x.columns)) if isinstance(x, pd.DataFrame) else ()
-    return with_domain(replace(dataset, features=columns), settings.bounds, settings.fixed)
+    return with_domain(replace(dataset, features=columns, given_values=given.values), settings.bounds, settings.fixed)
 
 
 def _ood_sets(given: Given, sets: Mapping[Any, Any], like: Dataset) -> Iterator[OODSet]:
     for name, inputs in sets.items():
-        yield fitted(str(name), without_labels(given.inputs(inputs, str(name))), like.shape, like.kind == "image")
+        yield fitted(
+            str(name), given.unlabelled(str(name), inputs, given.settings.limit), like.shape, like.kind == "image"
+        )
 
 
 @torch.no_grad()
@@ -160,5 +171,5 @@ def _with_examples(result: Results, context: Context, given: Given, x: Any) -> R
     for slot in context.datasets():
         runner = stage.runner(*slot)
         where = context.store, runner.listed(), context.settings.norm, replace(stage.grid, domain=runner.dataset.domain)
-        found[slot] = given.like(x, gathered(*where, as_pixels(runner.test.images())))
+        found[slot] = given.like(x, gathered(*where, as_pixels(runner.test.images())), runner.test.index)
     return replace(result, examples=found.__getitem__)

@@ -12,12 +12,14 @@ from rsbench.core.errors import InputError
 from rsbench.core.seeds import derive_seed
 from rsbench.data.dataset import Dataset, Split
 from rsbench.data.folders import files_split, images_under
+from rsbench.data.pictures import survey
 from rsbench.data.pools import joined
 from rsbench.data.unlabelled import load_ood
 from rsbench.report.answers import answers_table
 from rsbench.report.uncertainty_text import NO_VALIDATION
 from rsbench.stages.context import Context
-from rsbench.stages.preflight import add_warnings
+from rsbench.stages.preflight import check_inputs
+from rsbench.stages.references import check_own_values
 from rsbench.stages.runner import AttackRunner
 from rsbench.stages.uncertainty import UncertaintyStage
 from rsbench.uq.acquisition import DIVERSE, acquire, read_pool, refuse_others, scores_of, strategies_of
@@ -40,7 +42,7 @@ def predict_files(request: Request, places: Sequence[Path]) -> pd.DataFrame:
             )
         _ = images[dataset].fingerprint, stage.validation(dataset)
     context.limit = stage.limit
-    add_warnings(context, stage.limit)
+    check_inputs(context, stage.limit)
     request.remember()
     runners = {slot: stage.runner(*slot) for slot, _ in slots}
     context.record_identities()
@@ -64,6 +66,8 @@ def _images(context: Context, like: Dataset, places: Sequence[Path]) -> tuple[li
         raise InputError(
             f"predict takes from 1 to {MAX_FILES} image files, not {len(files)}; with --select, any number."
         )
+    if files:
+        survey(files, like.file_decoder.pixels.bit_depth)
     return files, files_split(files, [0] * len(files), like.file_decoder, context.cache)
 
 
@@ -71,6 +75,8 @@ def _rows(context: Context, like: Dataset, places: Sequence[Path]) -> tuple[list
     """Of files like the run's own. Each sample is called FILE:N, where N counts from 0."""
     parts = [load_ood(str(place), Path(), like).split for place in places]
     parts = [part[part.index.argsort()] for part in parts]
+    for part in parts:
+        check_own_values(context, like, part)
     if not parts:
         raise InputError("predict needs a file.")
     names = [f"{place}:{row}" for place, part in zip(places, parts, strict=True) for row in part.index]

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,9 +10,11 @@ from rsbench.attacks.select_repair import unless_it_fails
 from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.errors import InputError
 from rsbench.data.dataset import HASHED_AT_ONCE, Dataset
-from rsbench.models.external.presets import better_normalisation
 from rsbench.models.external.wrapper import Wrapped
 from rsbench.stages.context import Context
+from rsbench.stages.doubts import Doubts
+from rsbench.stages.handles import ModelHandle
+from rsbench.stages.own_answers import check_own_answers
 from rsbench.stages.runner import AttackRunner
 
 log = logging.getLogger(__name__)
@@ -22,21 +23,30 @@ _DEVIATIONS = 3
 _FINEST = 0.05  # of ε
 
 
-def add_warnings(context: Context, limit: int | None) -> None:
-    """Says what looks wrong with the data, or with the way in which a user's model is fed."""
-    if context.has_warned:
+def check_inputs(context: Context, limit: int | None) -> None:
+    """Refuses a user's model that is not fed and read as its user would."""
+    if context.has_checked_inputs:
         return
-    context.has_warned, warnings = True, {}
+    context.has_checked_inputs, reads_scores = True, context.command in ("uncertainty", "predict", "run")
     for note in _data_notes(context):
-        log.warning("%s", note)
-    for handle in {handle.key: handle for handle in context.externals if not handle.knows_normalisation}.values():
-        if handle.dataset.kind == "image" and isinstance(model := handle.load(), Wrapped):
-            # A model that throws on these images will do so again, in the stage whose job it is to report that.
-            find = partial(better_normalisation, model, handle.dataset.test[:limit], context.device, context.batcher)
-            if warning := unless_it_fails(find):
-                log.warning("%s: %s", handle.name, warning)
-                warnings[handle.key] = (warning,)
-    context.externals = [replace(one, warnings=one.warnings + warnings.get(one.key, ())) for one in context.externals]
+        log.info("%s", note)
+    for handle in {handle.key: handle for handle in context.externals}.values():
+        # A model that throws on these samples will do so again, in the stage whose job it is to report that.
+        unless_it_fails(partial(_check_model, context, handle, limit, reads_scores), raises=InputError)
+
+
+def _check_model(context: Context, handle: ModelHandle, limit: int | None, reads_scores: bool) -> None:
+    if isinstance(model := handle.load(), Wrapped):
+        check_own_answers(handle, handle.dataset.test[:limit], context.device, context.batcher)
+        doubts, rule = Doubts(handle, model, limit, context.device, context.batcher), model.reject_rule
+        is_skipped = context.command == "run" and "uncertainty" in context.settings.skip
+        rejects_by_our_score = bool(rule and rule.above is not None and not model.own_score)
+        if why := doubts.about_outputs((reads_scores and not is_skipped) or rejects_by_our_score):
+            raise InputError(f"{handle.name}: {why}")
+        if not (handle.expected or context.settings.expect_clean) and (why := doubts.about_accuracy()):
+            raise InputError(
+                f"{handle.name}: {why} If it is right as it is, state its clean accuracy as --expect-clean."
+            )
 
 
 def check_resolution(dataset: Dataset, grid: ThreatGrid) -> None:
@@ -61,9 +71,19 @@ def check_accuracy(runner: AttackRunner, wrong: np.ndarray) -> None:
     n, total = len(runner.test), len(runner.dataset.test)
     allowed = _ROUNDING + _DEVIATIONS * math.sqrt(expected * (1 - expected) / n * (1 - n / total))
     if abs(accuracy - expected) > allowed:
+        loaded, context = runner.deployed.model, runner.context
+        why = (
+            isinstance(loaded, Wrapped)
+            and Doubts(model, loaded, runner.limit, context.device, context.batcher).about_accuracy()
+        )
+        advice = (
+            f"It seems that {why}"
+            if why
+            else "Check the weights, --mean and --std, --resize and --crop, and the order of classes."
+        )
         raise InputError(
             f"{model.name} is {accuracy:.2%} right on {n} clean samples, but --expect-clean says {expected:.2%} "
-            f"(± {allowed:.2%}). Check the weights, --mean and --std, --resize and --crop, and the order of classes."
+            f"(± {allowed:.2%}). {advice}"
         )
 
 

@@ -11,10 +11,11 @@ from rsbench.core.errors import InputError
 from rsbench.data.dataset import Dataset, Split, View
 from rsbench.data.load import data_name, load_dataset
 from rsbench.data.named import DOWNLOADS
-from rsbench.data.overlap import SAME_DATA, overlap
+from rsbench.data.overlap import copied_share
 from rsbench.data.unlabelled import STAND_IN, OODSet, load_ood
 from rsbench.stages.context import Context
 from rsbench.stages.handles import ModelHandle
+from rsbench.stages.own_answers import check_own_answers
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,12 @@ def ood_sets(context: Context, dataset: Dataset, limit: int | None) -> list[OODS
         split = replace(split, labels=split.labels.new_zeros(len(split)))
         if note:
             log.info("%s", note)
-        if (shared := overlap(split, dataset.test[:limit])) >= SAME_DATA:
-            warning = f"{found.name} is not out of distribution: it holds {shared:.0%} of the test samples."
-            log.warning("%s", warning)
-            note = f"{warning} {note}".strip()
+        if shared := copied_share(split, dataset.test, limit):
+            raise InputError(
+                f"{found.name} is not out of distribution: {shared:.0%} of it or of the test samples are in both. Give "
+                "other samples."
+            )
+        check_own_values(context, dataset, split)
         checked.append(replace(found, split=split, note=note))
     return checked
 
@@ -50,7 +53,7 @@ def ood_sets(context: Context, dataset: Dataset, limit: int | None) -> list[OODS
 def check_apart(settings: Settings, outliers: Split | None, sets: Sequence[OODSet]) -> None:
     assert outliers is not None
     for found in sets:
-        if found.name == data_name(str(settings.outliers)) or overlap(outliers, found.split) >= SAME_DATA:
+        if found.name == data_name(str(settings.outliers)) or copied_share(outliers, found.split):
             raise InputError(
                 f"The OoD set {found.name} is among the --outliers, which are trained on, so it would flatter that "
                 "model. Give other data to one of the two."
@@ -63,7 +66,9 @@ def own_validation(context: Context, dataset: Dataset, limit: int | None) -> Spl
     if settings.validation:
         is_folder = dataset.decoder and Path(settings.validation).is_dir()
         framing = dataset.decoder.framing if dataset.decoder and is_folder else None
-        view = View(framing, classes=settings.classes, cache=context.cache, bounds=settings.bounds)
+        view = View(
+            framing, classes=settings.classes, cache=context.cache, bounds=settings.bounds, pixels=dataset.pixels
+        )
         other = load_dataset(settings.validation, Path(settings.data_root), False, view)
         names = other.declared_classes, dataset.declared_classes
         if all(names) and names[0] != names[1]:
@@ -71,12 +76,18 @@ def own_validation(context: Context, dataset: Dataset, limit: int | None) -> Spl
         split = other.validation or other.test
     if split is not None:
         check_shape("validation", split, dataset)
-        if (shared := overlap(split, dataset.test[:limit])) > 0.5:
+        if shared := copied_share(split, dataset.test, limit):
             raise InputError(
-                f"The validation images include {shared:.0%} of the test images, and thresholds are never fitted on "
-                "test data. Give other images."
+                f"{shared:.0%} of the validation samples or of the test samples are in both, and thresholds are never "
+                "fitted on test data. Give other samples."
             )
+        check_own_values(context, dataset, split)
     return split
+
+
+def check_own_values(context: Context, dataset: Dataset, split: Split) -> None:
+    for handle in {one.key: one for one in context.externals if one.dataset is dataset and split.given}.values():
+        check_own_answers(handle, split, context.device, context.batcher)
 
 
 def check_shape(role: str, split: Split, dataset: Dataset) -> None:
@@ -99,5 +110,5 @@ def references(context: Context, model: ModelHandle, validation: Split | None) -
         try:
             train = load_dataset(settings.data, Path(settings.data_root), view=View(classes=settings.classes)).train
         except InputError as error:
-            log.warning("%s", error)
+            log.warning("The score mahalanobis is left out. %s", error)
     return References(train, validation)

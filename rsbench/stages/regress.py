@@ -51,7 +51,8 @@ class RegressStage(Stage):
 
     @cached_property
     def table(self) -> RegressionTable:
-        return load_regression(self.settings.data, self.settings.target, self.settings.ignore, self.settings.decimal)
+        settings = self.settings
+        return load_regression(settings.data, settings.target, settings.ignore, settings.decimal, settings.keep)
 
     def check(self) -> None:
         for number in range(self.settings.regress_splits):

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -37,7 +37,9 @@ from rsbench.storage import keys
 from rsbench.storage.store import Card, Entry
 
 FEW_WITNESSES = 4
-_EARLIER_REVISIONS = (2, 1)
+_CUT = {"unfinished": True}
+_COSTS = ("forwards", "backwards", "seconds")
+_STALLS = ("zero_gradient", "nan_gradient", "outside_threat", "nan_point")
 
 
 class Shard(NamedTuple):
@@ -118,9 +120,6 @@ class AttackRunner:
 
     def _description(self, shard: Shard, attack: Attack) -> Card:
         surrogate = self.model.surrogate.key if attack.needs_surrogate and self.model.surrogate else None
-        is_users = bool(self.model.examined and self.model.examined[1].model.is_external)
-        n_classes = self.model.examined[1].model.n_classes if self.model.examined else self.dataset.n_classes
-        attack = replace(attack, version=attack.version_for(is_users, n_classes, self.grid.norm))
         return keys.attack(attack, self.positive, self.config, shard.number, surrogate)
 
     def _stored(self, kind: str, shard: Shard, attack: Attack) -> Entry | None:
@@ -163,7 +162,7 @@ class AttackRunner:
         """One that the time limit stops is stored apart. It later starts again from those breaks, with other draws."""
         about, started = self._description(shard, attack), time.perf_counter()
         so_far, namespaces = (
-            about | {"unfinished": True},
+            about | _CUT,
             [self._namespace(k, shard) for k in (keys.RESULTS, keys.WITNESSES)],
         )
         spent, kept = (self.store.get(namespace, digest(so_far)) for namespace in namespaces)
@@ -176,6 +175,7 @@ class AttackRunner:
                 judge.submit(places.to(x.device), kept.tensors["points"].to(x.device), levels.to(x.device))
             watch.judge = judge
 
+        before = (calls := self.model.calls).forwards
         try:
             surrogate = self._surrogate if attack.needs_surrogate else None
             arguments = self.positive, self.config, generator, surrogate, watch, prepare
@@ -185,6 +185,8 @@ class AttackRunner:
             result, stop = result_of(attack, watch.judge, time.perf_counter() - started), error
         watch.judge = None  # the two refer to each other, which would keep the shard's tensors until a full collection
         flags = {name: int(raised.sum()) for name, raised in result.judge.counter.flags.items()}
+        # What the attack has counted is no part of the checks. A transfer attack also counts its surrogate's passes.
+        calls.forwards = max(before, calls.forwards - result.cost["forwards"])
         card = {name: value + (spent.card[name] if spent else 0) for name, value in result.cost.items()}
         card |= {"flags": flags, "device": x.device.type, "batch_size": self.context.batcher.size_for(x)}
         found = card, rows, result.broken, result.judge.witnesses[:, 0]
@@ -254,18 +256,31 @@ class AttackRunner:
                 self.attack(shard, found, bar)
         return self.read(self.applicable(attacks))
 
-    def finished(self, own: Mapping[str, str]) -> list[Attack]:
-        """Every attack that was run to its end with these very settings. ``own`` has the versions of users' attacks."""
-        found = []
-        for name in {
-            entry.card["attack"] for entry in self.store.entries(self._namespace(keys.RESULTS, self.shards[0]))
-        }:
+    def finished(self, own: Mapping[str, str], published: Collection[str] = ()) -> list[Attack]:
+        """Every attack that was run to its end with these very settings. ``own`` has the versions of users' attacks.
+
+        For those that are ``published`` already, an earlier version will do.
+        """
+        found, entries = [], self.store.entries(self._namespace(keys.RESULTS, self.shards[0]))
+        stored = {(entry.card["attack"], entry.card.get("version", "")) for entry in entries}
+        for name in {name for name, _ in stored}:
             with contextlib.suppress(InputError):  # its library may be gone
                 attack = Attack(name, print, version=own[name]) if name in own else find_attack(name, self.grid.norm)
-                # A row stays until it is made again.
-                versions = attack, *(replace(attack, revision=lambda *_, k=k: k) for k in _EARLIER_REVISIONS)
+                earlier = sorted(
+                    (version for one, version in stored if one == name and name in published), reverse=True
+                )
+                versions = attack, *(replace(attack, version=version) for version in earlier)
                 found += [one for one in versions if all(self._stored(keys.RESULTS, s, one) for s in self.shards)][:1]
         return found
+
+    def spent_on(self, attack: Attack) -> Any:
+        """The (forwards, backwards, seconds) so far of one that the time limit has stopped."""
+        cards = []
+        for shard in self.shards:
+            about, namespace = self._description(shard, attack), self._namespace(keys.RESULTS, shard)
+            if entry := self.store.get(namespace, digest(about)) or self.store.get(namespace, digest(about | _CUT)):
+                cards.append(entry.card)
+        return tuple(sum(card[name] for card in cards) for name in _COSTS)
 
     def _enter(self, record: Record, shard: Shard, entry: Entry, made_for: str) -> None:
         attack, eps = broken_at(entry, made_for, self.settings.norm, self.positive)
@@ -289,9 +304,12 @@ class AttackRunner:
             targets = (
                 np.where(record.wrong, -1, _joined("targets", found, -1)) if isinstance(attack.goal, Toward) else None
             )
-            spent: Any = {name: sum(card[name] for card in cards) for name in ("forwards", "backwards", "seconds")}
+            spent: Any = {name: sum(card[name] for card in cards) for name in _COSTS}
             flags = sum((Counter(card["flags"]) for card in cards), Counter())
-            record.attacks[attack.name] = AttackRecord(broken, **spent, flags=flags, targets=targets)
+            stalled = sum(flags[name] for name in _STALLS) if attack.needs_gradient else 0
+            if attack.needs_gradient and not self.model.differentiable:
+                stalled = len(self.test)
+            record.attacks[attack.name] = AttackRecord(broken, **spent, flags=flags, targets=targets, stalled=stalled)
         return record
 
     def register(self) -> str:
@@ -321,7 +339,11 @@ class AttackRunner:
             if not self.store.get(keys.IMAGES, split.fingerprint):
                 self.store.put(keys.IMAGES, split.fingerprint, {}, {"images": split.images(), "labels": split.labels})
         others = [[self.subject(shard), shard.split.fingerprint, shard.rows.start] for shard in self.overlapping]
-        own = {"subjects": [self.subject(shard) for shard in self.shards], "test": self.register()}
+        own: Card = {"subjects": [self.subject(shard) for shard in self.shards], "test": self.register()}
+        if self.settings.save_adversarial and self.dataset.given_values:
+            stored, given = self.dataset.given_values.rows()
+            own["given"] = digest([stored, given])
+            self.store.get_or_put(keys.GIVEN, own["given"], lambda: ({}, {"stored": stored, "given": given}))
         return self.model.listed | own | {"overlapping": others}
 
 

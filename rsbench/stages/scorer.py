@@ -106,7 +106,7 @@ class Scorer:
         misfit = misfits[torch.arange(len(split)), :, split.labels]
         found = {"scores": values, "predictions": decide(log_probs), "misfit": misfit}
         card = dict(zip(("forwards", "backwards"), deployed.passes, strict=True), seconds=time.perf_counter() - started)
-        return card, found | ({"log_probs": log_probs, "misfits": misfits} if tables else {})
+        return card, found | ({"log_probs": deployed.model.stated_log_probs(raw), "misfits": misfits} if tables else {})
 
     def thresholds(self) -> Thresholds | None:
         validation, settings, classes = self.references.validation, self.runner.settings, self.scores.model.n_classes

@@ -29,7 +29,7 @@ class TrainStage(EvaluationStage):
     def check(self) -> None:
         Stage.check(self)
         if self.dataset.note:
-            log.warning(self.dataset.note)
+            log.info("%s", self.dataset.note)
 
     def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
         yield from needs

@@ -24,15 +24,17 @@ from rsbench.core.compute import Batcher, device_of, resolve_device
 from rsbench.core.errors import InputError
 from rsbench.core.user_code import load_function
 from rsbench.data.dataset import Split, as_pixels
-from rsbench.models.external.adapters import as_module
+from rsbench.models.external.adapters import FromEstimator, as_module
 from rsbench.models.external.examine import examine
 from rsbench.models.external.factory import row_name
 from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
+from rsbench.models.external.wrapper import Wrapped
 from rsbench.report.claims import BORDER, Verification, settle
 from rsbench.stages import external
 from rsbench.stages.breaks import claimed_eps, eps_holding, grid_of
 from rsbench.stages.checkpoints import restore
+from rsbench.stages.examples import given_values
 from rsbench.stages.verify_scores import check_scores, check_tables
 from rsbench.storage import keys
 from rsbench.storage.folder import RunFolder
@@ -127,9 +129,14 @@ class _Checker:
         else:
             read_as = listed["read_as"]
             spec = replace(ModelSpec.from_record(read_as), score=self._score() if "score" in read_as else None)
+            spec = replace(spec, given=given_values(self.store, self.stage, listed))
             module = given if isinstance(given, nn.Module) else self._build(listed, given, weights)
+            if isinstance(module, FromEstimator):
+                module.take_columns(self.stage["data"].get("features", ()))
             seen = examine(module, spec, self._clean(self._shards(listed)[0]["images"])[0][:4], read_as["classes"])
             seen.model.draws_as_copies = read_as.get("draws_as_copies", False)  # which decides the draws
+            if isinstance(seen.model, Wrapped):
+                seen.model.decides = "decides_by" in read_as
             seen.model.depends_on_batch |= seen.model.draws_as_copies
             model = seen.model if seen.weights == listed["weights"] else None  # type: ignore[assignment]
         if model is None:

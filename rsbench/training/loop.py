@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from rsbench.core.choices import Augmentation, OptimiserName
 from rsbench.core.compute import Batcher, repeatable_kernels
 from rsbench.core.course import Batch, Course
-from rsbench.core.dense import fastest_kernels
 from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
@@ -70,8 +68,6 @@ class Trainer:
         mixed = cuda if recipe.bfloat16 is None else recipe.bfloat16
         half = torch.float16 if cuda and not torch.cuda.is_bf16_supported(False) else torch.bfloat16
         self.autocast = partial(torch.autocast, self.device.type, half, enabled=mixed)
-        # A user's competitor may call torch.func, which these kernels do not support.
-        self.kernels = nullcontext if model.file else fastest_kernels(self.device)
         self.scaler = torch.GradScaler("cuda", enabled=mixed and half == torch.float16)
 
     def epochs(self, description: str) -> Iterator[None]:
@@ -117,8 +113,7 @@ class Trainer:
         return as_pixels(images, self.device)
 
     def _run(self, x: Tensor) -> Tensor:
-        # In eval mode, `kernels` would compute the weights' gradients for an attack that needs only the input's.
-        with self.autocast(), self.kernels() if self.model.training else nullcontext():
+        with self.autocast():
             return self.model(x.contiguous(memory_format=torch.channels_last)).float()
 
     def step(self, rows: Tensor, progress: float, generator: torch.Generator) -> None:

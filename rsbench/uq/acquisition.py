@@ -20,7 +20,7 @@ _CANDIDATES = 10  # for each label, as in Zhdanov (2019)
 
 def scores_of(model: Classifier, raw: Tensor) -> dict[str, Tensor]:
     """The model's own, and ``margin``: the second probability less the first."""
-    first, second = model.log_probs(raw).exp().topk(2, dim=1).values.T
+    first, second = model.stated_log_probs(raw).exp().topk(2, dim=1).values.T
     return {"margin": second - first, **model.uncertainty(raw)}
 
 

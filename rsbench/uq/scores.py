@@ -88,7 +88,7 @@ class ScoreFunction:
 
         def value(name: str) -> Tensor:
             if name == "msp":
-                return complement(model.log_probs(raw)).amin(1)
+                return complement(model.stated_log_probs(raw)).amin(1)
             if name == "energy":
                 return -model.class_scores(raw).logsumexp(1)
             if name == "odin":

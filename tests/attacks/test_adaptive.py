@@ -12,7 +12,7 @@ from rsbench.models.external.wrapper import Wrapped
 
 @pytest.fixture
 def unrepaired(monkeypatch):
-    monkeypatch.setattr(Wrapped, "is_external", False)
+    monkeypatch.setattr(Wrapped, "trusted_gradients", True)
 
 
 def adaptive(model, x, y, eps, **settings):

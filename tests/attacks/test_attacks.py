@@ -78,7 +78,7 @@ def test_the_published_protocol_shares_steps_between_radii_and_gives_each_its_ow
     result = rsbench.evaluate(net, x, y, grid, attack="pgd-published")
     for eps, points in zip(grid, submitted, strict=True):
         assert ((points - torchattacks.PGD(net, eps, 1 / 255, 10, False)(x, y)).abs() > 1e-6).float().mean() < 0.002
-    assert result.cost["backwards"].item() == len(x) * (10 + 9 + 8 + 4 + 2)
+    assert result.cost.set_index("attack")["backwards"]["pgd-published"] == len(x) * (10 + 9 + 8 + 4 + 2)
 
 
 def test_the_published_protocol_is_flat_past_its_reach_and_says_so(net, digits):
@@ -98,8 +98,8 @@ def test_a_saturated_loss_gives_a_plateau_that_the_printout_exposes(net, digits)
 
 def test_the_worst_case_is_monotone_and_the_least_of_all_attacks_for_each_sample(net, digits):
     results = rsbench.evaluate(net, *digits, "0:0.2", queries=50)
-    each = torch.stack([broken_at(results, name) for name in results.cost["attack"]])
-    assert set(results.cost["attack"]) == set(ATTACKS) - {"transfer"}
+    each = torch.stack([broken_at(results, name) for name in set(ATTACKS) - {"transfer"}])
+    assert set(results.cost["attack"]) == {*ATTACKS, "checks"} - {"transfer"}
     assert torch.equal(broken_at(results), each.amin(0))
     assert correct(results) == sorted(correct(results), reverse=True)
 

@@ -53,7 +53,7 @@ def test_few_classes_and_oblong_images_and_no_break_nearer_than_the_boundary(nor
 
 def test_the_step_follows_eps_unless_it_is_given(net, digits):
     results = rsbench.evaluate(net, *digits, "0.3", attack=["torchattacks:PGD", "torchattacks:PGD(alpha=1/255)"])
-    default, given = results.cost["attack"]
+    _, default, given = results.cost["attack"]
     assert correct(results, default)[0] == 0 < correct(results, given)[0]
 
 

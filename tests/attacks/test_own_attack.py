@@ -57,8 +57,9 @@ def test_points_outside_the_threat_are_no_successes_and_are_reported(net, digits
         return change(x, eps)
 
     results = rsbench.evaluate(net, *digits, "0,0.3", attack=cheat)
-    assert len(set(correct(results))) == 1 and f"cheat returned {said}" in str(results).replace("points ", "")
-    assert results.flags["samples"].tolist() == correct(results)[:1]
+    assert len(set(correct(results, "cheat"))) == 1 and f"cheat returned {said}" in str(results).replace("points ", "")
+    assert results.flags.query("attack == 'cheat'")["samples"].tolist() == correct(results)[:1]
+    assert correct(results)[1] == 0 and "adaptive was added" in str(results)
 
 
 def test_a_point_that_is_outside_only_by_rounding_is_projected():

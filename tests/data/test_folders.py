@@ -66,11 +66,9 @@ def test_split_folders_and_medmnist_keys_are_splits():
         assert [len(found.train), len(found.validation), len(found.test)] == sizes and found.n_classes <= 3
 
 
-def test_numbered_folders_are_in_the_order_of_numbers_unless_a_list_says_otherwise(caplog):
+def test_numbered_folders_are_in_the_order_of_numbers_unless_a_list_says_otherwise():
     source = photos("numbers", 1, ["0", "1", "10", "2"])
-    assert (
-        load_dataset(source, for_training=False).class_names == ("0", "1", "2", "10") and "torchvision" in caplog.text
-    )
+    assert load_dataset(source, for_training=False).class_names == ("0", "1", "2", "10")
     Path("order.txt").write_text("0\n1\n10\n2\n")
     test = load_dataset(source, for_training=False, view=View(classes="order.txt")).test
     assert dict(zip(paths(test), test.labels.tolist(), strict=True))["10/10_0.JPEG"] == 2
@@ -141,7 +139,9 @@ def test_only_what_is_needed_is_decoded_and_once(monkeypatch):
     os.utime(decoded[0], ns=(0, 0))
     assert (read(8) != expected[:8]).flatten(1).any(1).sum() == 1 and len(decoded) == 9
     next(Path("cache").glob("*.pixels")).unlink()
-    assert read(8).flatten(1).any(1).sum() == 7 and len(decoded) == 17
+    assert read(8).flatten(1).any(1).sum() == 7 and len(decoded) == 16  # the black one is whole as it is
+    (file := next(Path("cache").glob("*.pixels"))).write_bytes(b"\x07" * file.stat().st_size)
+    assert (read(8) != expected[:8]).flatten(1).any(1).sum() == 1
 
 
 def test_lopsided_classes_get_their_own_and_a_balanced_accuracy(net, digits):
@@ -160,10 +160,11 @@ def test_lopsided_classes_get_their_own_and_a_balanced_accuracy(net, digits):
 def test_volumes_and_multi_label_targets_are_refused_by_name():
     np.savez("volumes.npz", test_images=np.zeros((4, 8, 8, 8), np.uint8), test_labels=np.arange(4))
     np.savez("chest.npz", test_images=np.zeros((4, 8, 8), np.uint8), test_labels=np.ones((4, 14)))
-    for folder in ("scans/a", "stacks/a"):
+    for folder in ("scans/a", "stacks/a", "stacks/b"):
         Path(folder).mkdir(parents=True)
     Path("scans/a/1.nii.gz").touch()
     Image.new("L", (4, 4)).save("stacks/a/1.tif", save_all=True, append_images=[Image.new("L", (4, 4))])
+    Image.new("L", (4, 4)).save("stacks/b/1.tif")
     for source in ("volumes.npz", "scans", "stacks", "chest.npz"):
         with pytest.raises(InputError, match="multi-label" if source == "chest.npz" else "3-D volume"):
             load_dataset(source, for_training=False).test.images()

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import rsbench
 from rsbench import InputError
+from rsbench.data.dataset import View
 from rsbench.data.load import load_dataset
+from rsbench.data.pictures import PixelFormat
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 
@@ -21,23 +23,47 @@ def save(*names, image=None, **options):
         (image or Image.fromarray(PIXELS)).save(Path("d", name), **options)
 
 
-def read():
-    return load_dataset("d", for_training=False)
+def read(**pixels):
+    return load_dataset("d", for_training=False, view=View(pixels=PixelFormat(**pixels)))
 
 
 @pytest.mark.parametrize(
     ("files", "words"),
     [
-        (["train/a/1.png", "train/b/1.png", "test/a/1.png", "test/c/1.png"], "classes that train/ lacks: c"),
-        (["train/a/1.png", "train/b/1.png", "test/images/1.png"], "classes that train/ lacks: images"),
-        (["train/a/1.png", "train/b/1.png", "holdout/a/1.png"], "Not read: holdout"),
+        (["train/a/1.png", "train/b/1.png", "test/a/1.png", "test/c/1.png"], "test/c is no class of train/"),
+        (["train/a/1.png", "train/b/1.png", "test/images/1.png"], "test/images is no class"),
+        (["train/a/1.png", "train/b/1.png", "val/1.png"], "training images are no test set"),
         (["fit/a/1.png", "fit/b/1.png", "eval/a/1.png", "eval/b/1.png"], "If they are splits"),
-        (["a/1.png", "b/1.png", "stray.png"], "in no class folder and are not used, such as 'stray.png'"),
+        (["a/1.png", "a/2.png"], "the only class folder"),
+        (["a/1.png", "b/1.png", "b/2.jp2"], "no pictures of the type"),
     ],
 )
-def test_a_doubtful_layout_is_named(files, words):
+def test_a_doubtful_layout_is_refused(files, words):
     save(*files)
-    assert words in read().note
+    with pytest.raises(InputError, match=words):
+        read()
+
+
+def test_an_empty_class_folder_is_refused_unless_the_classes_are_listed():
+    save("a/1.png", "c/1.png")
+    Path("d/b").mkdir()
+    with pytest.raises(InputError, match=r"no images: b.*--classes"):
+        read()
+    Path("classes.txt").write_text("a\nb\nc")
+    assert load_dataset("d", for_training=False, view=View(classes="classes.txt")).test.labels.tolist() == [0, 2]
+
+
+def test_what_is_not_read_is_named():
+    save("val/a/1.png", "val/b/1.png", "holdout/a/1.png", "val/stray.png")
+    assert "Not read: holdout" in read().note and "such as 'stray.png'" in read().note
+
+
+def test_parquet_files_get_advice():
+    Path("d/data").mkdir(parents=True)
+    Path("d/data/test-0.parquet").touch()
+    for source in ("d", "d/data/test-0.parquet"):
+        with pytest.raises(InputError, match="no parquet"):
+            load_dataset(source)
 
 
 def test_one_class_under_two_spellings_is_refused():
@@ -63,19 +89,40 @@ def test_a_name_that_is_not_utf8_is_refused():
         read()
 
 
-def test_transparency_is_named_only_where_there_is_some():
+def test_transparency_needs_a_background_only_where_there_is_some():
     save("a/1.png", "b/1.png", image=Image.new("RGBA", (4, 4), (0, 0, 0, 255)))
-    assert not read().note
-    save("b/1.png", image=Image.new("RGBA", (4, 4), (0, 0, 0, 9)))
-    assert "partly transparent" in read().note
+    assert not read().test.images().any()
+    save("a/1.png", "b/1.png", image=Image.new("RGBA", (4, 4), (0, 0, 0, 55)))
+    with pytest.raises(InputError, match=r"partly transparent.*--background"):
+        read().test.images()
+    assert (read(background="white").test.images() == 200).all() and not read(background="ignore").test.images().any()
 
 
 @pytest.mark.parametrize("suffix", ["png", "pgm"])
-def test_16_bits_are_scaled_and_12_bits_in_16_are_named(suffix):
+def test_16_bits_are_scaled_and_12_bits_in_16_need_their_depth(suffix):
     save(f"a/1.{suffix}", f"b/1.{suffix}", image=Image.fromarray(PIXELS.astype(np.uint16) * 257))
-    assert np.array_equal(read().test.images()[0, 0], PIXELS) and not read().note
-    save(f"a/1.{suffix}", f"b/1.{suffix}", image=Image.fromarray(PIXELS.astype(np.uint16) * 16))
-    assert "reach only 3680 of 65535" in read().note
+    assert np.array_equal(read().test.images()[0, 0], PIXELS)
+    with pytest.raises(InputError, match="more than 12 bits"):
+        read(bit_depth=12).test.images()
+    save(f"a/1.{suffix}", f"b/1.{suffix}", image=Image.fromarray((PIXELS * (4095 / 255)).round().astype(np.uint16)))
+    with pytest.raises(InputError, match=r"reach only 3694 of 65535.*--bit-depth 12"):
+        read()
+    assert np.array_equal(read(bit_depth=12).test.images()[0, 0], PIXELS)
+
+
+def test_predict_reads_its_files_as_carefully(project):
+    save("clear.png", image=Image.new("RGBA", (8, 8)))
+    save("dark.png", image=Image.fromarray(np.full((8, 8), 4000, np.uint16)))
+    for file, setting in (("clear", "background"), ("dark", "bit_depth")):
+        with pytest.raises(InputError, match=setting):
+            rsbench.predict(f"d/{file}.png", model="net.py:mine", weights="net.pt", data="data.npz")
+
+
+def test_an_orientation_in_a_pngs_text_is_obeyed():
+    (exif := Image.Exif())[0x0112] = 6
+    (text := PngImagePlugin.PngInfo()).add_text("Raw profile type exif", f"\nexif\n0\n{exif.tobytes().hex()}")
+    save("a/1.png", "b/1.png", pnginfo=text)
+    assert np.array_equal(read().test.images()[0, 0], np.rot90(PIXELS, -1))
 
 
 def test_an_orientation_in_a_tiffs_tags_or_in_xmp_is_obeyed():
@@ -87,9 +134,14 @@ def test_an_orientation_in_a_tiffs_tags_or_in_xmp_is_obeyed():
     np.testing.assert_allclose(read().test.images()[0, 0].int(), np.rot90(PIXELS, -1), atol=3)
 
 
-def test_labels_from_one_are_named():
-    np.savez("d.npz", x_test=torch.rand(6, 1, 4, 4), y_test=np.arange(6) % 3 + 1)
-    assert "start at 1" in load_dataset("d.npz", for_training=False).note
+def test_labels_from_one_and_pixels_up_to_one_are_refused():
+    x, y = torch.rand(6, 1, 4, 4), np.arange(6) % 3
+    np.savez("d.npz", x_train=x, y_train=y + 1, x_test=x, y_test=y + 1)
+    with pytest.raises(InputError, match="has the label 0"):
+        load_dataset("d.npz").for_training()
+    np.savez("d.npz", x_test=x.round().byte(), y_test=y)
+    with pytest.raises(InputError, match="nearly black"):
+        load_dataset("d.npz")
 
 
 def test_a_test_set_that_shrinks_for_a_competitor_is_named(project):

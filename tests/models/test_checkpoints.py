@@ -50,6 +50,7 @@ SHAPES = {
     },
     "averaged": lambda state: {"ema": {"state_dict": prefixed(state, "module.") | {"n_averaged": torch.tensor(3)}}},
     "twice": lambda state: {"model": state, "best": dict(state), "teacher": {"w": torch.ones(2)}},
+    "a parallel part": lambda state: {name.replace("1.", "1.module."): value for name, value in state.items()},
     "flat": lambda state: {**state, "epoch": 3},
     "old": lambda state: {name: value for name, value in state.items() if "tracked" not in name},
 }
@@ -74,9 +75,33 @@ def test_several_sets_that_fit_need_a_key(net, flat):
         loaded(net, content, "model_em")
 
 
-def test_tensors_beside_the_prefix_are_not_dropped_in_silence(net, caplog):
-    loaded(net, prefixed(halved(net.state_dict()), "model.") | {"normalize.mean": torch.ones(1)})
-    assert "normalize.mean" in caplog.text
+def test_tensors_beside_the_prefix_are_refused_unless_the_key_says_so_or_they_serve_training(net):
+    state = prefixed(halved(net.state_dict()), "model.")
+    with pytest.raises(InputError, match=r"normalize\.mean.*--weights-key model"):
+        loaded(net, state | {"normalize.mean": torch.ones(1)})
+    assert torch.equal(loaded(net, state | {"normalize.mean": torch.ones(1)}, "model"), state["model.4.weight"])
+    assert torch.equal(loaded(net, state | {"criterion.weight": torch.ones(1)}), state["model.4.weight"])
+
+
+@pytest.mark.parametrize("saved", [list, lambda values: {f"s{k}": value for k, value in enumerate(values)}])
+def test_a_moving_average_of_the_parameters_alone_must_be_chosen_or_passed_over(net, saved):
+    last, average = halved(net.state_dict()), [one.detach() / 4 for one in net.parameters()]
+    content = {"state_dict": last, "ema": {"decay": 0.9, "shadow_params": saved(average)}}
+    with pytest.raises(InputError, match=r"several sets.*ema\.shadow_params"):
+        loaded(net, content)
+    assert torch.equal(loaded(net, content, "state_dict"), last["4.weight"])
+    assert torch.equal(loaded(net, content, "ema"), average[-2]) and torch.equal(
+        net[1].running_var, last["1.running_var"]
+    )
+
+
+def test_a_lora_adapter_is_called_one(cli, project):
+    Path("tuned").mkdir()
+    Path("tuned/adapter_config.json").write_text("{}")
+    safetensors.torch.save_file({"base_model.model.4.lora_A.weight": torch.zeros(2, 216)}, "tuned/a.safetensors")
+    for flags in (["--weights", "tuned"], ["--weights", "tuned/a.safetensors"]):
+        assert "merge_and_unload" in cli(*project, *flags, status=2)
+    assert "merge_and_unload" in cli("attack", "--model", "hf:tuned", status=2)
 
 
 def test_a_checkpoint_that_would_run_code_is_refused_and_runs_none(cli, project):
@@ -89,12 +114,11 @@ def test_a_checkpoint_that_would_run_code_is_refused_and_runs_none(cli, project)
     assert not Path("sprung").exists()
 
 
-def test_a_forgotten_normalisation_is_warned_of_before_any_attack(cli, project):
+def test_a_forgotten_normalisation_is_refused_before_any_attack(cli, project):
     Path("net.py").write_text(Path("net.py").read_text().replace("forward(x)\n", "forward(x * 0.3081 + 0.1307)\n"))
     output = cli(*project[:-4], "--data", "digits", "--expect-clean", "96", status=2)
-    assert (
-        output.index("--mean 0.1307 --std 0.3081") < output.index("right when clean") < output.index("--expect-clean")
-    )
+    assert "--expect-clean says 96" in output and "--mean 0.1307 --std 0.3081" in output
+    assert "--mean 0.1307 --std 0.3081" in cli(*project[:-4], "--data", "digits", status=2)
     assert "Attacking" not in output
     mended = ["--data", "digits", "--mean", "0.1307", "--std", "0.3081", "--eps", "0", "--limit", "100"]
     assert "looks wrong" not in cli(*project[:-4], *mended, "--expect-clean", "0.96")
@@ -102,8 +126,15 @@ def test_a_forgotten_normalisation_is_warned_of_before_any_attack(cli, project):
         assert "--expect-clean says 50" in cli(stage, "--out", "out", "--eps", "0.1", "--expect-clean", "50", status=2)
 
 
-def test_a_normalisation_applied_twice_is_in_the_notes(net, digits):
-    assert "which is none" in rsbench.evaluate(net, *digits, 0, mean=0.9, std=0.1).notes[0]
+def test_a_normalisation_applied_twice_is_refused_unless_its_accuracy_is_stated(net, digits):
+    with pytest.raises(InputError, match=r"which is none.*`expect_clean`"):
+        rsbench.evaluate(net, *digits, 0, mean=0.9, std=0.1)
+    assert correct(rsbench.evaluate(net, *digits, 0, mean=0.9, std=0.1, expect_clean=84)) == [84]
+
+
+def test_more_contrast_helping_a_model_with_poor_biases_is_no_wrong_normalisation(net, digits):
+    net[4].bias.data = 3 * torch.randn(10)
+    assert correct(rsbench.evaluate(net, *digits, 0))[0] < 90 < correct(rsbench.evaluate(net, *digits, 0, std=0.3))[0]
 
 
 def test_size_and_rgb_act_inside_the_threat(net, digits):
@@ -152,7 +183,7 @@ def test_a_competitor_handed_back_bare_gives_its_own_results(trained_run, digits
     assert len(found.evidence) == (name == "edl")
 
 
-def test_beliefs_in_the_authors_own_order_are_audited(trained_run, digits, caplog):
+def test_beliefs_in_the_authors_own_order_are_audited(trained_run, digits):
     ours, sets = rsbench.load_model(trained_run, "rsnn"), rsbench.load_focal_sets(trained_run / "focal_sets.json").sets
     bare = Around(nn.Sequential(ours.backbone, ours.head), after=lambda z: (20 * z).sigmoid().flip(1))
     Path("sets.json").write_text(json.dumps([[str(k) for k in members] for members in reversed(sets)]))
@@ -160,9 +191,9 @@ def test_beliefs_in_the_authors_own_order_are_audited(trained_run, digits, caplo
         bare, *digits, "0.3", output="belief", focal_sets="sets.json", limit=30, effort="quick", queries=10
     )
     assert audit.verdicts.loc[0, ["verdict", "corrected_accuracy"]].tolist() == ["masked", 0]
-    assert "saturated" in audit.verdicts["cause"][0] and "in the order" not in caplog.text
-    rsbench.evaluate(bare, *digits, 0, output="belief", focal_sets=sets)
-    assert "in the order of the outputs" in caplog.text
+    assert "saturated" in audit.verdicts["cause"][0]
+    with pytest.raises(InputError, match="in the order of its outputs"):
+        rsbench.evaluate(bare, *digits, 0, output="belief", focal_sets=sets)
 
 
 @pytest.mark.parametrize(

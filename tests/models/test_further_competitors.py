@@ -210,7 +210,7 @@ def test_prior_net_needs_outliers_that_are_no_ood_set(cli):
     flags = ["--model", "prior-net", "--outliers", "a.npz", "--ood", "b.npz"]
     assert "b is among the --outliers" in cli("uncertainty", *flags, status=2)
     np.savez("c.npz", x=load_digits().test.images())
-    assert "100% of the test samples" in cli("train", "--model", "prior-net", "--outliers", "c.npz", status=2)
+    assert "100% of --outliers" in cli("train", "--model", "prior-net", "--outliers", "c.npz", status=2)
     assert not Path("runs").exists()
 
 

@@ -80,7 +80,7 @@ def test_eps_zero_is_clean_accuracy_and_calls_no_attack(net, digits):
     x, y = digits
     results = rsbench.evaluate(net, x, y, 0)
     assert set(results.accuracy["correct"]) == {int((net(x).argmax(1) == y).sum())}
-    assert results.cost[["forwards", "backwards"]].to_numpy().sum() == 0
+    assert results.cost.query("attack != 'checks'")[["forwards", "backwards"]].to_numpy().sum() == 0
 
 
 def test_samples_wrong_when_clean_are_never_robust():

@@ -95,8 +95,9 @@ def test_an_estimators_own_labels_and_columns_are_followed():
     table, names = table / table.max(), np.array(["red", "amber", "white"])[y]
     model = LogisticRegression(C=100, max_iter=500).fit(table, names)
     assert correct(rsbench.evaluate(model, table, names, 0)) == [round(178 * model.score(table, names))]
-    with pytest.raises(rsbench.InputError, match="fitted on the columns"):
-        rsbench.evaluate(model, table.iloc[:, ::-1], names, 0)
+    assert correct(rsbench.evaluate(model, table.iloc[:, ::-1], names, 0)) == [round(178 * model.score(table, names))]
+    with pytest.raises(rsbench.InputError, match="The model has the columns"):
+        rsbench.evaluate(model, table.rename(columns={"ash": "dust"}), names, 0)
     with pytest.raises(rsbench.InputError, match="classes are amber"):
         rsbench.evaluate(model, table, y, 0)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import rsbench
 from rsbench.config.axes import combinations_of
@@ -37,7 +38,9 @@ def test_a_grid_of_attacks_shows_each_runs_own_worst_case_in_any_order(project):
     table = rsbench.attack(**settings, attack=[["pgd"], ["noise"]]).table.set_index(["metric", "attack"])["mean"]
     assert table["accuracy:worst-case", "noise"] == table["accuracy:noise", "noise"] > table["accuracy:pgd", "pgd"]
     assert not Path("out/accuracy.csv").exists()
-    assert "100.0, mine: collapsed in 1 of 1" in str(rsbench.attack(**settings, attack="noise", mean=[[0], [-100]]))
+    torch.save({name: 0 * value for name, value in torch.load("net.pt").items()}, "blank.pt")
+    found = rsbench.attack(**settings | {"weights": ["net.pt", "blank.pt"]}, attack="noise")
+    assert "blank.pt, mine: collapsed in 1 of 1" in str(found)
 
 
 def test_splits_give_a_mean_and_a_deviation():

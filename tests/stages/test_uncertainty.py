@@ -108,9 +108,8 @@ def test_nan_outputs_count_as_not_sure(net, digits):
     assert "not sure at all" in " ".join(result.notes)
 
 
-def test_the_test_set_as_ood_gives_a_half_and_a_warning(cli, flags):
-    assert "Warning: data is not out of distribution" in cli(*flags, "--ood", "data.npz")
-    assert pd.read_csv("out/ood.csv")["auroc"].tolist() == pytest.approx([0.5] * 4)
+def test_the_test_set_as_ood_is_refused(cli, flags):
+    assert "data is not out of distribution" in cli(*flags, "--ood", "data.npz", status=2)
 
 
 def test_the_labels_of_an_ood_set_play_no_part(cli, flags):

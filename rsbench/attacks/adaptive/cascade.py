@@ -36,7 +36,7 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
     schedule = schedule or SCHEDULES[context.config.effort]
     selection = selection or select_repairs(context.oracle, context.grid.around(context.x))
     repairs = [*selection.repairs]
-    if context.oracle.model.random and context.oracle.model.is_external:
+    if context.oracle.model.random and not context.oracle.model.trusted_gradients:
         context = replace(context, holds_back=True)
         repairs.sort(key=lambda repair: repair is not selection.exact)  # which gets the judge's few chances first
     schedule = schedule.for_noise() if context.oracle.model.random and not repairs[0].blind else schedule

@@ -74,9 +74,9 @@ class _Counted(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        context.counter.count(backwards=context.passes)
         if not context.outputs.requires_grad:
             return torch.zeros_like(context.x), None
+        context.counter.count(backwards=context.passes)
         (gradient,) = torch.autograd.grad(
             context.outputs, context.x, upstream, retain_graph=True, allow_unused=True, materialize_grads=True
         )

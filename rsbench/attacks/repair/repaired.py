@@ -16,7 +16,7 @@ from rsbench.attacks.repair.skips import InnerLoop, WithoutMasks
 from rsbench.attacks.repair.steps import Passage, StraightThrough
 from rsbench.attacks.repair.taps import Tap, Taps
 from rsbench.attacks.repair.unroll import Unrolled
-from rsbench.core.classifier import Classifier
+from rsbench.core.classifier import Classifier, SampledClassifier
 from rsbench.core.draws import over_draws
 
 REMEDIES = {
@@ -83,7 +83,7 @@ class Repair:
 
 
 class Repaired(Classifier):
-    """``model`` has raw outputs [B, W], or [B, S, W] if random. Ours are those, with the class scores beside them."""
+    """Its raw outputs are those of ``model``, [B, ..., W], with the class scores beside them on the last axis."""
 
     def __init__(self, model: Classifier, repair: Repair) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ class Repaired(Classifier):
         with frozen(self.model):
             if self.repair.changes_values:
                 return self._beside_the_real_pass(x, draws)
-            if self.random:
+            if self.random and isinstance(self.model, SampledClassifier):
                 return over_draws(lambda x, seed: self._once(x, [seed])[:, 0], x, draws, self.model.draws_as_copies)
             return self._once(x, ())
 
@@ -124,7 +124,8 @@ class Repaired(Classifier):
             scores = repair.scores.of(taps.results)
         else:
             scores = self.model.class_scores(raw)
-        return torch.cat([unless_unused(raw), scores.to(raw).view(*raw.shape[:-1], -1)], dim=-1)
+        scores = scores.to(raw).view(len(raw), *[1] * (raw.ndim - 2), -1).expand(*raw.shape[:-1], -1)
+        return torch.cat([unless_unused(raw), scores], dim=-1)
 
     def _intercept(self, interceptors: ExitStack, x: Tensor, inner_steps: float) -> None:
         repair = self.repair
@@ -153,4 +154,4 @@ class Repaired(Classifier):
 
     def class_scores(self, raw: Tensor) -> Tensor:
         scores = raw[..., -self.n_classes :]
-        return scores.mean(1) if self.random else scores
+        return scores.flatten(1, -2).mean(1) if scores.ndim > 2 else scores

@@ -21,7 +21,7 @@ def add_score_and_rule(model: Wrapped, spec: ModelSpec, sample: Tensor) -> None:
         model.own_score = str(spec.score_name), partial(_called, spec.score)
     else:
         with torch.no_grad(), seeded(0, sample.device):
-            given = named_tensors(model.module(model.adapter(sample[:1]).to(model.input_dtype, copy=True)))
+            given = named_tensors(model.module(model.fed(sample[:1])))
         if OUTPUT_KEY in given and given[OUTPUT_KEY].numel() == 1 and model.output_key != OUTPUT_KEY:
             model.own_score = OUTPUT_KEY, _under_its_key
     raw = model.deployed_outputs(sample, 1) if model.own_score or spec.reject_above is not None else None

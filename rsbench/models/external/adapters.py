@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from rsbench.core.compute import is_out_of_memory
 from rsbench.core.errors import InputError, summary
+from rsbench.data.names import class_places, column_places
 
 
 def as_module(model: Any, called: str = "The model") -> nn.Module:
@@ -32,8 +34,12 @@ def as_module(model: Any, called: str = "The model") -> nn.Module:
 
 
 class FromFunction(nn.Module):
-    """It is given tensors; or NumPy arrays, if its first call fails on those. Without tensors it is a black box."""
+    """It is given tensors; or NumPy arrays, if its first call fails on those. Without tensors it is a black box.
 
+    If that call fails on float64, it is given float32.
+    """
+
+    dtype: torch.dtype | None = None
     takes_arrays: bool | None = None
     is_black_box = False
 
@@ -49,19 +55,20 @@ class FromFunction(nn.Module):
         return outputs
 
     def _call(self, x: Tensor) -> Any:
+        x = x.to(self.dtype or x.dtype)
         return self.function(x.numpy(force=True) if self.takes_arrays else x)
 
     def _first_call(self, x: Tensor) -> Any:
-        errors = []
-        for self.takes_arrays in (False, True):
+        errors = {}
+        for self.takes_arrays, self.dtype in product((False, True), dict.fromkeys((x.dtype, torch.float32))):
             try:
                 return self._call(x)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                errors.append(summary(error))
+                errors[self.takes_arrays] = summary(error)
         self.takes_arrays = None
-        raise ValueError(f"with a tensor, {errors[0]}; with an array, {errors[1]}")
+        raise ValueError(f"with a tensor, {errors[False]}; with an array, {errors[True]}")
 
 
 class FromEstimator(FromFunction):
@@ -71,26 +78,39 @@ class FromEstimator(FromFunction):
 
     def __init__(self, estimator: Any) -> None:
         super().__init__(estimator.predict_proba)
-        self.is_flat = hasattr(estimator, "n_features_in_")
+        self.is_flat, self.own_predict = hasattr(estimator, "n_features_in_"), getattr(estimator, "predict", None)
         self.columns = [*map(str, getattr(estimator, "feature_names_in_", ()))]
         self.classes = np.asarray(getattr(estimator, "classes_", ()))
+        self._places: list[int] | slice = slice(None)
+
+    def take_columns(self, columns: Sequence[str]) -> None:
+        """The data's own, which may be in another order than it was fitted on."""
+        if self.columns and columns:
+            self._places = column_places(columns, self.columns, "the data", "The model")
+
+    def _table(self, x: Any) -> Any:
+        if isinstance(x, pd.DataFrame):
+            return x.iloc[:, self._places] if self.columns else x.to_numpy()
+        rows = x.numpy(force=True) if isinstance(x, Tensor) else x
+        rows = rows.reshape(len(rows), -1) if self.is_flat else rows
+        return pd.DataFrame(rows[:, self._places], columns=self.columns) if self.columns else rows
 
     def _call(self, x: Tensor) -> Any:
-        rows = (x.flatten(1) if self.is_flat else x).numpy(force=True)
-        return np.asarray(self.function(pd.DataFrame(rows, columns=self.columns) if self.columns else rows))
+        return np.asarray(self.function(self._table(x)))
 
-    def check_data(self, columns: Sequence[str], class_names: Sequence[str]) -> None:
-        """Other columns or classes than its own, or another order, would give a confident wrong table."""
-        if self.columns and columns and [*columns] != self.columns:
-            raise InputError(
-                f"The model was fitted on the columns {', '.join(self.columns[:20])}, and the data has "
-                f"{', '.join(columns[:20])}. Give the same in the same order; --ignore leaves one out."
-            )
-        if self.classes.dtype.kind in "OU" and class_names and [*map(str, self.classes)] != [*class_names]:
-            raise InputError(
-                f"The model's classes are {', '.join(map(str, self.classes[:20]))}, and the data's "
-                f"{', '.join(class_names[:20])}. List the model's in a file, and give it as --classes."
-            )
+    def gives_classes(self, x: Tensor) -> bool:
+        """Whether it has a ``predict`` that answers with labels. Some give probabilities again."""
+        if not self.own_predict:
+            return False
+        labels = np.asarray(self.own_predict(self._table(x)))
+        return labels.size == len(x) and (labels.dtype.kind != "f" or bool(len(self.classes)))
+
+    def decisions(self, x: Any) -> Tensor:
+        """[B]: the output that stands for each label of its own ``predict``."""
+        assert self.own_predict
+        labels = np.asarray(self.own_predict(self._table(x))).reshape(len(x))
+        places = class_places(labels.tolist(), self.classes.tolist(), "Its predict") if len(self.classes) else labels
+        return torch.from_numpy(places.astype(np.int64))
 
 
 class FromKeras(nn.Module):

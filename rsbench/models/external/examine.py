@@ -1,5 +1,6 @@
 """Finding out how to read a user's module, from a few passes on a small batch, before any long work."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,10 +18,13 @@ from rsbench.core.compute import full_precision, is_out_of_memory
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, summary
 from rsbench.core.seeds import make_generator, seeded
+from rsbench.models.competitor import Competitor
 from rsbench.models.external.abstention import add_score_and_rule
+from rsbench.models.external.adapters import FromEstimator
 from rsbench.models.external.modes import buffer_restorer, to_eval
 from rsbench.models.external.readouts import check_reading, readout_for
 from rsbench.models.external.spec import InputAdapter, Loss, ModelSpec
+from rsbench.models.external.state import refuse_carried_state
 from rsbench.models.external.wrapper import Ambiguous, RandomWrapped, Wrapped, depends_on_batch
 
 log = logging.getLogger(__name__)
@@ -68,6 +72,8 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         readout, words = readout_for(outputs, spec.output, spec.focal_sets, spec.threshold)
         loss = spec.loss and _per_sample(spec.loss, outputs)
         model.read_with(readout, loss)
+        model.n_outputs = outputs.shape[1]
+        model.may_be_no_logits = words == "logits" and not spec.output and bool((outputs >= 0).all() and outputs.any())
         model.check_outputs = partial(check_reading, readout, spec.output)
         probes, error = _probes(model, noise)
         behaviour = digest([*probes.values()] if model.differentiable else probes["outputs"])
@@ -75,6 +81,7 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
             probes["loss"] = loss(outputs, torch.arange(len(batch)).to(batch.device) % model.n_classes)
             behaviour = digest([behaviour, probes["loss"]])
         model.is_black_box = getattr(module, "is_black_box", False)
+        model.decides = _decides_itself(model, spec, sample)
         add_score_and_rule(model, spec, sample)
         reset()
     found = {
@@ -85,6 +92,7 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         "output_key": model.output_key,
         "random": model.random,
         **({"draws_as_copies": True} if model.draws_as_copies else {}),
+        **({"decides_by": "predict"} if model.decides else {}),
         "repeatable": repeatable,
         "depends_on_batch": model.depends_on_batch and not model.random,
         "differentiable": model.differentiable,
@@ -96,6 +104,14 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         for words in ("derivative for", "numpy()", "does not require grad", "not have been used in the graph")
     )
     return Examined(model, weights, behaviour, probes, found, tuple(notes), "" if is_step else error)
+
+
+def _decides_itself(model: Wrapped, spec: ModelSpec, sample: Tensor) -> bool:
+    """An estimator may have a threshold, or another function than its probabilities, to decide by."""
+    is_read_as_it_is = spec.threshold is None and spec.focal_sets is None and not model.random
+    return (
+        isinstance(model.module, FromEstimator) and is_read_as_it_is and model.module.gives_classes(model.fed(sample))
+    )
 
 
 def _notes(
@@ -133,6 +149,9 @@ def _one_of_ours(model: Classifier, spec: ModelSpec, noise: Tensor, weights: str
     """Such as `load_model` gives: it knows how to read its own outputs."""
     if spec != ModelSpec():
         raise InputError("rsbench's own models know how to be fed and read. Leave out mean, std, output and the like.")
+    if isinstance(model, Competitor) and model.structure() != model.restored_structure:
+        model = copy.copy(model)
+        model.trusted_gradients = False
     try:
         prediction = model.predict(noise)
     except RuntimeError as error:
@@ -154,7 +173,8 @@ def _fed(module: nn.Module, spec: ModelSpec, batch: Tensor, n_classes: int) -> t
     except Unfit as as_grey:
         if shape[0] != 1 or spec.is_array or model.adapter.to_rgb:
             raise
-        model.adapter = InputAdapter(spec, shape, to_rgb=True).to(batch.device)
+        calls, model.adapter = model.adapter.calls, InputAdapter(spec, shape, to_rgb=True).to(batch.device)
+        model.adapter.calls = calls
         try:
             return model, _first_outputs(model, batch, n_classes)
         except Unfit:
@@ -191,6 +211,7 @@ def _outputs(model: Wrapped, batch: Tensor, seed: int) -> Tensor:
 def _first_outputs(model: Wrapped, batch: Tensor, n_classes: int) -> Tensor:
     alone = None
     try:
+        refuse_carried_state(model.module, partial(_outputs, model, batch[:1], 0))
         alone = _outputs(model, batch[:1], 0)
         outputs = _outputs(model, batch, 0)
         if len(outputs) != len(batch) and len(alone) == 1 and alone.ndim == 2:
@@ -205,7 +226,7 @@ def _first_outputs(model: Wrapped, batch: Tensor, n_classes: int) -> Tensor:
         if is_out_of_memory(error) or isinstance(error, InputError):
             raise
         if alone is not None and not model.one_at_a_time:  # as if traced or exported on one image
-            log.warning("The model fails on a batch (%s), so it gets one image at a time.", summary(error))
+            log.info("The model fails on a batch (%s), so it gets one image at a time.", summary(error))
             model.one_at_a_time = True
             return _first_outputs(model, batch, n_classes)
         raise Unfit(
@@ -216,7 +237,8 @@ def _first_outputs(model: Wrapped, batch: Tensor, n_classes: int) -> Tensor:
     if outputs.ndim != 2 or alone.shape != outputs[:1].shape:
         raise InputError(
             f"The model gives outputs of shape {tuple(outputs.shape)} for {len(batch)} images and {tuple(alone.shape)} "
-            f"for one, but the data needs {(len(batch), n_classes)}. Return a score for each class, or one for two."
+            f"for one, but the data needs {(len(batch), n_classes)}. Return a score for each class, or one for two. "
+            "If it keeps state between calls, reset that at the start of its forward."
         )
     return outputs
 
@@ -253,7 +275,9 @@ def _probes(model: Wrapped, noise: Tensor) -> tuple[dict[str, Tensor], str]:
             with torch.enable_grad():
                 raw = model(x, draws)
                 mixed = (raw * torch.randn(raw.shape, generator=generator).to(raw)).sum()
-                return {"outputs": raw.detach(), "gradient": torch.autograd.grad(mixed, x)[0]}, ""
+                gradient = torch.autograd.grad(mixed, x)[0]
+                model.adapter.calls.backwards += len(x) * (len(draws) if model.random else 1)
+                return {"outputs": raw.detach(), "gradient": gradient}, ""
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise

@@ -1,6 +1,7 @@
 """``timm:NAME`` and ``hf:NAME``, with the preprocessing that their own configs give."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from rsbench.core.errors import InputError, summary
 from rsbench.data.pictures import Framing
 from rsbench.data.text import from_hub
 from rsbench.models.backbones import timm_model
+from rsbench.models.external.weights import ADAPTER_CONFIG, IS_AN_ADAPTER
 
 _COLOUR = (200, 100, 50)
 
@@ -53,6 +55,8 @@ def from_timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> Built:
 
 def from_hugging_face(name: str, pretrained: bool, arguments: dict[str, Any]) -> Built:
     """``name`` is a repository or a folder. Its own code is never run."""
+    if (Path(name) / ADAPTER_CONFIG).is_file() and not (Path(name) / "config.json").is_file():
+        raise InputError(f"{name} {IS_AN_ADAPTER}")
     processor = from_hub("AutoImageProcessor", name)
     module, loading = from_hub("AutoModelForImageClassification", name, **arguments, output_loading_info=True)
     if not arguments.keys() & {"dtype", "torch_dtype"}:

@@ -1,14 +1,15 @@
 """Whether the user has forgotten a normalisation, or added one that the model does itself."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import scipy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rsbench.core.classifier import decide
 from rsbench.core.compute import Batcher
-from rsbench.data.dataset import Split
+from rsbench.core.intervals import LEAST_GAIN, is_clearly_better
+from rsbench.data.dataset import Split, as_pixels
 from rsbench.models.backbones import Standardise
 from rsbench.models.external.wrapper import Wrapped
 
@@ -23,23 +24,23 @@ _COLOUR: tuple[Preset, ...] = (
 )
 _FIRST, _SECOND = 64, 256  # images for all presets, then for the leaders if one looks better
 _LEADERS = 3
-_GAIN, _CHANCE = 0.03, 0.002
+_LARGE_GAIN, _ABOVE_CHANCE = 0.1, 0.2
 
 
 def better_normalisation(model: Wrapped, test: Split, device: torch.device, batcher: Batcher) -> str:
-    """A warning with the flags to use, if a usual preset is clearly better in a paired test; else nothing."""
+    """A sentence with the flags to use, if a usual preset is clearly better in a paired test; else nothing."""
 
     def right(preset: Preset | None, count: int) -> Tensor:
-        given, split = model.adapter.standardise, test[:count]
-        model.adapter.standardise = given if preset is None else Standardise(*preset).to(device)
-        try:
-            log_probs = split.map(lambda x: model.predict(x, 1).log_probs, device, batcher)
-        finally:
-            model.adapter.standardise = given
-        return decide(log_probs).cpu() == split.labels
+        with _standardised(model, preset, device):
+            log_probs = test[:count].map(lambda x: model.predict(x, 1).log_probs, device, batcher)
+        return decide(log_probs).cpu() == test[:count].labels
+
+    def misfit(preset: Preset | None) -> float | None:
+        with _standardised(model, preset, device):
+            return _batch_norm_misfit(model, as_pixels(test[: min(_FIRST, batcher.size)].images(), device))
 
     as_given = right(None, _FIRST)
-    if as_given.float().mean() > 1 - _GAIN:
+    if as_given.float().mean() > 1 - LEAST_GAIN:
         return ""
     channels = 3 if model.adapter.to_rgb else test[:1].images().shape[1]
     presets = [NONE] * isinstance(model.adapter.standardise, Standardise)
@@ -50,10 +51,18 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
     leaders = sorted(range(len(presets)), key=lambda k: (presets[k] != NONE, -counts[k]))[:_LEADERS]
     tried = {presets[k]: right(presets[k], _SECOND) for k in sorted(leaders)}
     most = max(found.float().mean() for found in tried.values())
-    best, after = next(pair for pair in tried.items() if pair[1].float().mean() >= most - _GAIN)  # the likeliest
+    best, after = next(pair for pair in tried.items() if pair[1].float().mean() >= most - LEAST_GAIN)  # the likeliest
     before = right(None, _SECOND)
-    gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
-    if gained - lost < math.ceil(_GAIN * len(after)) or scipy.stats.binom.cdf(lost, gained + lost, 0.5) > _CHANCE:
+    if not is_clearly_better(after.numpy(), before.numpy()):
+        return ""
+    # More contrast alone also helps a model that adds noise or has poor biases, so more evidence is needed.
+    if (as_given_misfit := misfit(None)) is not None:
+        is_confirmed = (misfit(best) or 0) < as_given_misfit
+    else:
+        chance = test[:_SECOND].labels.bincount().max() / len(after)
+        least = max(before.float().mean() + _LARGE_GAIN, chance + _ABOVE_CHANCE)
+        is_confirmed = not model.random and bool(after.float().mean() >= least)
+    if not is_confirmed:
         return ""
     flags = " ".join(
         f"--{name} {','.join(map(str, values))}" for name, values in zip(("mean", "std"), best, strict=True)
@@ -63,3 +72,36 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
         f"{after.float().mean():.1%} with {flags}{', which is none' * (best == NONE)}. Use that, or better, the values "
         "that it was trained with."
     )
+
+
+@contextmanager
+def _standardised(model: Wrapped, preset: Preset | None, device: torch.device) -> Iterator[None]:
+    given = model.adapter.standardise
+    model.adapter.standardise = given if preset is None else Standardise(*preset).to(device)
+    try:
+        yield
+    finally:
+        model.adapter.standardise = given
+
+
+def _batch_norm_misfit(model: Wrapped, x: Tensor) -> float | None:
+    """How far the inputs of its first batch norm are from those of its training, as a divergence of Gaussians."""
+    seen: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def note(layer: nn.BatchNorm2d, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and not seen and layer.running_mean is not None and layer.running_var is not None:
+            seen.append((inputs[0].float().clone(), layer.running_mean, layer.running_var + layer.eps))
+
+    layers = [one for one in model.modules() if isinstance(one, nn.BatchNorm2d) and one.num_batches_tracked != 0]
+    hooks = [layer.register_forward_pre_hook(note) for layer in layers]
+    try:
+        model.deployed_outputs(x, 1)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not seen:
+        return None
+    values, mean, variance = seen[0]
+    own_variance, own_mean = torch.var_mean(values, (0, 2, 3))
+    ratio = own_variance / variance + 1e-6
+    return float((ratio - ratio.log() + (own_mean - mean).square() / variance).median())

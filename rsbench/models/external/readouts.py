@@ -1,6 +1,5 @@
 """``--output``: what a user's module returns, and so which of our heads reads it. A readout has no forward pass."""
 
-import logging
 import math
 from collections.abc import Sequence
 
@@ -15,13 +14,11 @@ from rsbench.core.seeds import seeded
 from rsbench.models.edl import EvidentialOptions, EvidentialReader
 from rsbench.models.random_sets import CLIP, BeliefHead, MassHead, RandomSetReader
 
-log = logging.getLogger(__name__)
 Sets = Sequence[Sequence[int]]
 _SUM_TOLERANCE = 0.02  # bfloat16 probabilities sum to 1 no better
 _RANGES = {"probs": (0, 1), "log-probs": (-math.inf, 0), "alpha": (0, math.inf), "evidence": (0, math.inf)}
 _RANGES |= {"belief": (0, 1), "mass": (0, 1)}
 _ROUNDING = 1e-3
-_INCOHERENT = 0.5  # of negative mass, in the median image
 
 
 class Logits(Classifier):
@@ -119,7 +116,7 @@ class RandomSets(RandomSetReader):
 def readout_for(
     outputs: Tensor, kind: str | None, sets: Sets | None, threshold: float | None
 ) -> tuple[Classifier, str]:
-    """(the reader, what it takes the outputs for), given ``outputs`` [B, W] on real images and on as many of noise."""
+    """(the reader, what it takes the outputs for), given ``outputs`` [B, W]."""
     width, finite = outputs.shape[1], outputs[outputs.isfinite().all(1)]
     if (kind in ("belief", "mass")) != (sets is not None):
         raise InputError("--output belief and --output mass need --focal-sets, which serves nothing else.")
@@ -184,8 +181,6 @@ def _for_each_class(kind: str | None, finite: Tensor) -> tuple[Classifier, str]:
     if kind and kind.startswith("pre-evidence:"):
         activation = kind.partition(":")[2]
         return PreEvidence(activation), f"values whose {activation} is the evidence"
-    if kind is None and len(finite) and (finite >= 0).all() and finite.any():
-        log.warning("The outputs are never negative. If they are α, evidence or beliefs, say so with --output.")
     return Logits(), "log-probabilities" if kind == "log-probs" else "logits"
 
 
@@ -195,9 +190,4 @@ def _random_sets(kind: str, sets: Sets, outputs: Tensor) -> Classifier:
         sets = [*sets, everything]  # as our own masses have it
     if outputs.shape[1] != len(sets):
         raise InputError(f"The model has {outputs.shape[1]} outputs, but --focal-sets gives {len(sets)} sets.")
-    reader = RandomSets(kind, sets).to(outputs.device)
-    if kind == "belief":
-        negative = (-reader.head.signed_masses(reader.head.beliefs(outputs[: len(outputs) // 2]))).relu().sum(1)
-        if negative.median() > _INCOHERENT:
-            log.warning("Sets get less belief than their subsets. Is --focal-sets in the order of the outputs?")
-    return reader
+    return RandomSets(kind, sets).to(outputs.device)

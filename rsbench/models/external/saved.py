@@ -11,6 +11,7 @@ import torch
 from rsbench.core.errors import InputError, import_extra, summary
 from rsbench.models.external.adapters import as_module
 from rsbench.models.external.hubs import Built
+from rsbench.models.external.weights import EXPORT_MARKS
 
 _KERAS = (".keras", ".h5", ".hdf5")
 SUFFIXES = (*_KERAS, ".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript", ".pkl", ".pickle", ".joblib", ".safetensors")
@@ -46,7 +47,7 @@ def _program(path: Path) -> Any:
             names = {Path(name).name for name in archive.namelist()}
     if "constants.pkl" in names:
         return torch.jit.load(path, "cpu")
-    if "archive_format" in names:
+    if names & {*EXPORT_MARKS}:
         with path.open("rb") as stream:
             return torch.export.load(stream)
     raise InputError(

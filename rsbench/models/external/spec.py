@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rsbench.core.code_digest import code_digest
 from rsbench.core.errors import InputError
-from rsbench.data.scale import Unscale
+from rsbench.data.given_values import GivenValues
 from rsbench.models.backbones import Standardise
+from rsbench.models.external.units import OwnUnits, Scale
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 _ALWAYS_RECORDED = ("mean", "std", "output_key")
@@ -29,7 +31,7 @@ class ModelSpec:
     loss: Loss | None = None
     is_array: bool | None = None
     """Whether its inputs are no images, and are handed on as they are."""
-    scale: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    scale: Scale | None = None
     """Of a table that it takes in the file's own units."""
     reject_class: int | None = None
     reject_above: float | None = None
@@ -37,19 +39,33 @@ class ModelSpec:
     score: Callable[[Any], Any] | None = None
     """The user's uncertainty [B], from whatever the module returns."""
     score_name: str | None = None
+    channels_last: bool | None = None
+    """Whether it takes images as [B, H, W, C]."""
+    given: GivenValues | None = None
 
     def recorded(self) -> dict[str, Any]:
         """For the manifest, and for the key of stored results, which a field that is not set must not change."""
         values = vars(self) | {"loss": getattr(self.loss, "__name__", type(self.loss).__name__) if self.loss else None}
-        values["score"] = self.score and code_digest(self.score)
+        values |= {"score": self.score and code_digest(self.score), "given": None}
         return {name: value for name, value in values.items() if value is not None or name in _ALWAYS_RECORDED}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """Without the two functions."""
+        """Without the two functions and the given values."""
         return cls(
             **{field.name: record.get(field.name) for field in fields(cls) if field.name not in ("loss", "score")}
         )
+
+
+@dataclass
+class Calls:
+    """The samples that have gone through a model and its copies."""
+
+    forwards: int = 0
+    backwards: int = 0
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
 
 
 class InputAdapter(nn.Module):
@@ -57,7 +73,7 @@ class InputAdapter(nn.Module):
 
     def __init__(self, spec: ModelSpec, shape: tuple[int, ...], to_rgb: bool = False) -> None:
         super().__init__()
-        self.unscale = Unscale(*spec.scale) if spec.scale else nn.Identity()
+        self.units, self.channels_last, self.calls = OwnUnits(spec.scale, spec.given), spec.channels_last, Calls()
         channels, *others = (len(spec.scale[0]),) if spec.scale else shape
         if spec.is_array and spec.input_size:
             raise InputError("--input-size resizes images, and these inputs are none. Leave it out.")
@@ -69,17 +85,19 @@ class InputAdapter(nn.Module):
         for flag, values in (("--mean", spec.mean), ("--std", spec.std)):
             if values and len(values) not in (1, channels):
                 raise InputError(
-                    f"{flag} has {len(values)} values for inputs with {channels} channels. Give 1 or {channels}."
+                    f"{flag} has {len(values)} values for inputs with {channels} channels. Give 1 or {channels}. The "
+                    "channels are the first axis of a sample; if yours come last, move them there."
                 )
             if values and max(values) > 2 and not spec.is_array:
                 raise InputError(
                     f"{flag} {max(values):g} looks like grey levels, but pixels are in [0, 1]. Divide it by 255."
                 )
-        scaled = spec.mean or spec.std
+        self.standardises = scaled = bool(spec.mean or spec.std)
         self.standardise = Standardise(spec.mean or [0.0], spec.std or [1.0], len(others)) if scaled else nn.Identity()
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.unscale(x)
+    def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        x = self.units(x, dtype)
         if self.size and self.size != x.shape[2:]:
             x = F.interpolate(x, self.size, mode="bilinear", antialias=x.shape[2] > self.size[0])
-        return self.standardise(x.repeat(1, 3, 1, 1) if self.to_rgb else x)
+        x = self.standardise(x.repeat(1, 3, 1, 1) if self.to_rgb else x)
+        return x.movedim(1, -1).contiguous() if self.channels_last else x

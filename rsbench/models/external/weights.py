@@ -1,7 +1,6 @@
 """``--weights``: finding the model's weights in a checkpoint, without running any code that the file holds."""
 
 import argparse
-import logging
 import pickle
 import re
 import zipfile
@@ -16,11 +15,18 @@ from torch import Tensor, nn
 
 from rsbench.core.errors import InputError, summary, unknown
 
-log = logging.getLogger(__name__)
 _WRAPPERS = re.compile(r"^(module\.|model\.|net\.)+")
+_COMPILED, _COMPILED_OR_PARALLEL = re.compile(r"_orig_mod\."), re.compile(r"(?<![^.])(module|_orig_mod)\.")
+_OF_TRAINING = re.compile(r"loss|criterion|metric|accuracy|_acc\b|n_averaged")
 _DEPTH = 3
+EXPORT_MARKS = ("archive_format", "serialized_exported_program.json")  # the latter up to PyTorch 2.7
+ADAPTER_CONFIG = "adapter_config.json"
+IS_AN_ADAPTER = (
+    "holds a LoRA adapter, which only changes another model's weights. Have a factory return "
+    "peft.PeftModel.from_pretrained(base_model, FOLDER).merge_and_unload(), or save that model."
+)
 MAX_CHECKPOINT_BYTES = 16 * 2**30
-_PROGRAMS = {"constants.pkl": "torch.jit.load(FILE)", "archive_format": "torch.export.load(FILE).module()"}
+_PROGRAMS = {"constants.pkl": "torch.jit.load(FILE)", **dict.fromkeys(EXPORT_MARKS, "torch.export.load(FILE).module()")}
 _WRONG_NETWORK = "Check that the factory builds the network that these weights belong to."
 State = dict[str, Any]
 
@@ -28,8 +34,13 @@ State = dict[str, Any]
 def load_weights(module: nn.Module, path: Path, key: str | None = None) -> str:
     """Gives where in the file they were. Every key must match: a part would give a confident wrong table."""
     content, wanted = _read(path), module.state_dict()
-    found = {place: state for nest, held in _tensor_dicts(content) for place, state in _aligned(nest, held, wanted)}
-    found = {place: _with_tied(state, wanted) for place, state in found.items()}
+    found = _sets_of_weights(content, wanted, _COMPILED)
+    if all(_misfit(state, wanted) for state in found.values()):
+        found = _sets_of_weights(content, wanted, _COMPILED_OR_PARALLEL)
+    if whole := next((state for state in found.values() if not _misfit(state, wanted)), None):
+        known = {id(value) for state in found.values() if not _misfit(state, wanted) for value in state.values()}
+        others = _parameters_alone(content, module)
+        found |= {place: whole | part for place, part in others if not known >= {*map(id, part.values())}}
     if not found:
         held = f"the keys {_listed(list(content))}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
         raise InputError(f"{path} holds {held}, not weights. Save them as torch.save(model.state_dict(), FILE).")
@@ -39,6 +50,8 @@ def load_weights(module: nn.Module, path: Path, key: str | None = None) -> str:
             raise unknown("--weights-key", key, filter(None, found))
         found = named
     fitting = {place: state for place, state in found.items() if not _misfit(state, wanted)}
+    if not fitting and any("lora_" in name for state in found.values() for name in state):
+        raise InputError(f"{path} {IS_AN_ADAPTER}")
     if not fitting:
         place = max(found, key=lambda place: len(found[place].keys() & wanted.keys()))
         raise InputError(f"{path}{f' (under {place})' * bool(place)} {_misfit(found[place], wanted)}. {_WRONG_NETWORK}")
@@ -50,8 +63,19 @@ def load_weights(module: nn.Module, path: Path, key: str | None = None) -> str:
             f"{path} holds several sets of weights that fit the model: {', '.join(name or '.' for name in fitting)}. "
             "Choose one with --weights-key."
         )
+    if key is None and (unused := _unused_beside(content, fitting)):
+        raise InputError(
+            f"Beside {place}, {path} has {_listed(unused)}, which the model does not get. If they belong to it, as a "
+            f"normalisation or a temperature does, have the factory build them. If not, give --weights-key {place}."
+        )
     module.load_state_dict(state)
     return place
+
+
+def _sets_of_weights(content: Any, wanted: State, wrapper: re.Pattern[str]) -> dict[str, State]:
+    """By their place in the file. A ``wrapper`` round any part of the model adds a word to that part's names."""
+    aligned = (one for nest, held in _tensor_dicts(content) for one in _aligned(nest, held, wanted, wrapper))
+    return {place: _with_tied(state, wanted) for place, state in aligned}
 
 
 def _tensor_dicts(content: Any, place: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
@@ -62,21 +86,47 @@ def _tensor_dicts(content: Any, place: str = "", depth: int = 0) -> Iterator[tup
             yield from _tensor_dicts(value, f"{place}.{name}".lstrip("."), depth + 1)
 
 
-def _aligned(place: str, state: State, wanted: State) -> Iterator[tuple[str, State]]:
+def _parameters_alone(content: Any, module: nn.Module, place: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
+    """Lists and dicts of just the parameters, in their order, as a moving average is often saved."""
+    values = (
+        [*content.values()] if isinstance(content, Mapping) else content if isinstance(content, list | tuple) else []
+    )
+    tensors, own = [one for one in values if isinstance(one, Tensor)], dict(module.named_parameters())
+    for names in ([*own], [name for name in own if own[name].requires_grad]):
+        if tensors and [one.shape for one in tensors] == [
+            None if nn.parameter.is_lazy(own[name]) else own[name].shape for name in names
+        ]:
+            yield place, dict(zip(names, tensors, strict=True))
+    if isinstance(content, Mapping) and depth <= _DEPTH:
+        for name, value in content.items():
+            yield from _parameters_alone(value, module, f"{place}.{name}".lstrip("."), depth + 1)
+
+
+def _unused_beside(content: Any, fitting: Mapping[str, State]) -> list[str]:
+    """The tensors of a state dict of which the model takes only those behind a prefix."""
+    used = {id(value) for state in fitting.values() for value in state.values()}
+    return [
+        name
+        for _, state in _tensor_dicts(content)
+        if used & {*map(id, state.values())}
+        for name, value in state.items()
+        if isinstance(value, Tensor) and id(value) not in used and not _OF_TRAINING.search(name)
+    ]
+
+
+def _aligned(place: str, state: State, wanted: State, wrapper: re.Pattern[str]) -> Iterator[tuple[str, State]]:
     """The dict under the model's own names, once for each prefix behind which the model may lie."""
-    names = {_WRAPPERS.sub("", name.replace("_orig_mod.", "")): name for name in wanted}
+    names = {_WRAPPERS.sub("", wrapper.sub("", name)): name for name in wanted}
     if state.keys() == wanted.keys() or len(names) < len(wanted):
         yield place, state
         return
-    state = {name.replace("_orig_mod.", ""): value for name, value in state.items()}
+    if len(plain := {wrapper.sub("", name): value for name, value in state.items()}) == len(state):
+        state = plain
     first = next(iter(names), "")
     prefixes = [name.removesuffix(first) for name in state if f".{name}".endswith(f".{first}")]
     for prefix in dict.fromkeys(["", *prefixes]):
         inside = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
-        outside = [name for name in state if not name.startswith(prefix) and isinstance(state[name], Tensor)]
         renamed = {names.get(name, name): value for name, value in inside.items() if _kept(name, value, names)}
-        if outside and not _misfit(renamed, wanted) and not any(name.endswith(first) for name in outside):
-            log.warning("Beside %s the checkpoint has %s, which the model does not get.", prefix, _listed(outside))
         yield f"{place}.{prefix}".strip("."), renamed
 
 
@@ -122,6 +172,10 @@ def _harmless() -> list[Any]:
 
 
 def _read(path: Path) -> Any:
+    if (path / ADAPTER_CONFIG).is_file():
+        raise InputError(f"{path} {IS_AN_ADAPTER}")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give one of its files as --weights, or all of it as --model hf:FOLDER.")
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check the path in --weights.")
     members = []

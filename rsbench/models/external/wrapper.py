@@ -4,27 +4,34 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from rsbench.core.classifier import Classifier, SampledClassifier, deployed_draws
+from rsbench.core.classifier import Classifier, SampledClassifier, deployed_draws, rival_margin
 from rsbench.core.compute import full_precision
 from rsbench.core.draws import depends_on_neighbours, noise_of, over_draws
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.seeds import forked_globals, seed_globals
+from rsbench.models.external.adapters import FromFunction
 from rsbench.models.external.spec import InputAdapter, Loss
+
+_LEAST_LEAD = 0.01
 
 
 class Wrapped(Classifier):
     """Raw outputs are the module's own, [B, W], in at least float32. `examine` finds out how to read them."""
 
-    is_external = True
     readout: Classifier
     one_at_a_time = False
     """Whether the module takes only batches of one."""
     may_be_binary = False
+    may_be_no_logits = False
+    """Whether it is read as logits by default, though its first outputs were never negative."""
+    n_outputs: int
+    decides = False
+    """Whether its answer is that of its own ``predict``, which is then a column of the raw outputs."""
     reset: Callable[[], object] | None = None
     """Puts back the buffers of a module that changes them."""
     workaround: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -37,7 +44,8 @@ class Wrapped(Classifier):
         super().__init__()
         self.module, self.adapter, self.output_key = module, adapter, output_key
         floats = (t.dtype for t in chain(module.parameters(), module.buffers()) if t.is_floating_point())
-        self.input_dtype = next(floats, torch.float32)
+        takes_given = isinstance(module, FromFunction) and adapter.units.given
+        self.input_dtype = next(floats, torch.float64 if takes_given else torch.float32)
 
     def read_with(self, readout: Classifier, loss: Loss | None) -> None:
         """``loss`` gives a value for each sample, in place of the readout's own."""
@@ -50,13 +58,22 @@ class Wrapped(Classifier):
             outputs = torch.cat([*map(self._call, x.split(1))]) if self.one_at_a_time else self._call(x)
         return outputs.to(x.device, torch.promote_types(outputs.dtype, torch.float32))
 
+    def fed(self, x: Tensor) -> Tensor:
+        """What the module is given for one call, which is counted.
+
+        It is a copy, since some modules normalise in place. Only the copy is rounded for a half-precision model.
+        """
+        self.adapter.calls.forwards += len(x)
+        return self.adapter(x, self.input_dtype).to(self.input_dtype, copy=True)
+
     def _call(self, x: Tensor) -> Tensor:
         if self.reset:
             self.reset()
-        # A copy, since some modules normalise in place. Only the copy is rounded for a half-precision model.
-        given = self.module(self.adapter(x).to(self.input_dtype, copy=True))
+        given = self.module(fed := self.fed(x))
         outputs = _pick(given, self.output_key, len(x), self.may_be_binary)
         outputs = outputs.reshape(len(x), -1) if outputs.ndim < 2 and not outputs.numel() % len(x) else outputs
+        if self.decides:
+            outputs = torch.cat([outputs, cast(Any, self.module).decisions(fed).to(outputs)[:, None]], dim=1)
         if not self.own_score:
             return outputs
         score = torch.as_tensor(self.own_score[1](given)).to(outputs.device)
@@ -65,14 +82,19 @@ class Wrapped(Classifier):
         return torch.cat([outputs, score.reshape(-1, 1)], dim=1)
 
     def main(self, raw: Tensor) -> Tensor:
-        """Without the column of its own score."""
-        return raw[..., :-1] if self.own_score else raw
+        """Without the columns of its own decision and score."""
+        return raw[..., :-added] if (added := self.decides + bool(self.own_score)) else raw
+
+    def stated_log_probs(self, raw: Tensor) -> Tensor:
+        return self.readout.log_probs(self.main(raw)) if self.decides else self.log_probs(raw)
 
     def log_probs(self, raw: Tensor) -> Tensor:
-        return self.readout.log_probs(self.main(raw))
+        found = self.readout.log_probs(self.main(raw))
+        return _led_by(found, raw[:, self.n_outputs]).log_softmax(1) if self.decides else found
 
     def class_scores(self, raw: Tensor) -> Tensor:
-        return self.readout.class_scores(self.main(raw))
+        found = self.readout.class_scores(self.main(raw))
+        return _led_by(found, raw[:, self.n_outputs]) if self.decides else found
 
     def nonconformity(self, raw: Tensor) -> dict[str, Tensor]:
         return self.readout.nonconformity(self.main(raw))
@@ -137,6 +159,14 @@ def depends_on_batch(model: Wrapped, batch: Tensor) -> bool:
     with full_precision(batch.device):
         draws = deployed_draws(2) if model.random else []
         return depends_on_neighbours(lambda x: model(x, draws), batch)
+
+
+def _led_by(scores: Tensor, classes: Tensor) -> Tensor:
+    """With ``classes`` just ahead where they are not. That lead falls as their true one does, to guide a search."""
+    classes = classes.long().to(scores.device)
+    lead = -rival_margin(scores, classes)
+    lift = torch.where(lead < _LEAST_LEAD, _LEAST_LEAD / (1 + _LEAST_LEAD - lead) - lead, 0)
+    return scores.scatter_add(1, classes[:, None], lift[:, None])
 
 
 def _mean(values: Tensor, raw: Tensor) -> Tensor:
