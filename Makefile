@@ -13,10 +13,10 @@ demo: $(INSTALLED)
 	$(BIN)/rsbench run --config examples/demo.toml --out runs/demo
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" --durations 15
 
 test-slow: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m slow -rs
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m slow -rs --durations 15
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,14 +27,14 @@ lint: $(INSTALLED)
 benchmark-gpu:
 	OMP_NUM_THREADS=1 $(ANY_PYTHON) -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal -m "not slow" \
 		tests/test_real_device.py tests/test_devices.py tests/test_waits.py
-	$(ANY_PYTHON) benchmarks/gpu.py --cifar10 "$(CIFAR10)" --out runs/benchmark-gpu
+	$(ANY_PYTHON) -m benchmarks.cost.gpu --cifar10 "$(CIFAR10)" --out runs/benchmark-gpu
 
 gpu-kit: $(INSTALLED)
 	$(BIN)/pip install --upgrade --no-compile --target $(KIT)/packages --only-binary :all: \
 		--python-version $(KIT_PYTHON) --platform manylinux2014_x86_64 pydantic
 	$(BIN)/pip install --upgrade --no-compile --target $(KIT)/packages --no-deps pyautoattack torchattacks
 	rm -rf $(KIT)/packages/pyautoattack/examples # 44 MiB of weights
-	$(BIN)/python benchmarks/gpu.py --cifar10 "$(CIFAR10)" --pack $(KIT)/cifar10.npz
+	$(BIN)/python -m benchmarks.cost.gpu --cifar10 "$(CIFAR10)" --pack $(KIT)/cifar10.npz
 
 install: $(INSTALLED)
 

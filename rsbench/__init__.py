@@ -17,7 +17,7 @@ __all__ = [
     "BeliefHead", "FocalSets", "HeadOnBackbone", "InputError", "MassHead", "NIGHead", "Options", "Prediction",
     "RegressionPrediction", "Results", "Study",
     "active", "attack", "audit", "budget", "certify", "estimate", "evaluate", "export", "load_focal_sets", "load_model",
-    "predict", "regress", "run", "train", "uncertainty", "verify", "write_report",
+    "perturb", "predict", "regress", "run", "train", "uncertainty", "verify", "write_report",
 ]  # fmt: skip
 
 

@@ -6,6 +6,10 @@ from typing import Any
 
 import pandas as pd
 
+from rsbench.commands import export as exporting
+from rsbench.commands import perturb as perturbing
+from rsbench.commands import verify as verifying
+from rsbench.commands.predict import predict_files
 from rsbench.config.request import Request
 from rsbench.core.classifier import Classifier, Prediction
 from rsbench.core.compute import resolve_device
@@ -14,6 +18,10 @@ from rsbench.core.focal_sets import FocalSets
 from rsbench.execution.estimate import DryRun
 from rsbench.models.competitor import HeadOnBackbone, Options
 from rsbench.models.random_sets import BeliefHead, MassHead
+from rsbench.pipeline import grids, planning
+from rsbench.pipeline.in_memory import run_in_memory
+from rsbench.pipeline.planning import Place, open_request
+from rsbench.pipeline.registry import RUN, STAGES
 from rsbench.regression.heads import NIGHead, RegressionPrediction
 from rsbench.report.ablation import Study
 from rsbench.report.active import Active
@@ -23,22 +31,18 @@ from rsbench.report.paper import merge
 from rsbench.report.regression import Regression
 from rsbench.report.results import Results
 from rsbench.report.uncertainty_text import Uncertainty
-from rsbench.stages import RUN, STAGES, command, examples, study
-from rsbench.stages import verify as verifying
-from rsbench.stages.checkpoints import restore
-from rsbench.stages.command import Place, open_request
-from rsbench.stages.in_memory import run_in_memory
-from rsbench.stages.predict import predict_files
+from rsbench.runners.checkpoints import restore
 from rsbench.storage import focal_file, keys
 from rsbench.storage.folder import RunFolder
 
-export, verify = in_keywords(examples.export), in_keywords(verifying.verify)
+export, verify = in_keywords(exporting.export), in_keywords(verifying.verify)
+perturb = in_keywords(perturbing.perturb)
 write_report, load_focal_sets = in_keywords(merge.write_report), in_keywords(focal_file.load_focal_sets)
 
 
 def perform(name: str, request: Request) -> Any:
     try:
-        return (study.execute if request.is_study else command.execute)(name, request)
+        return (grids.execute if request.is_study else planning.execute)(name, request)
     finally:
         request.folder.store.release()
 
@@ -157,7 +161,7 @@ def estimate(stage: str = RUN, **settings: Any) -> DryRun:
     if stage not in (RUN, *STAGES):
         raise unknown("stage", stage, (RUN, *STAGES))
     request = open_request(stage, **settings)
-    return (study.estimate if request.is_study else command.estimate)(stage, request)
+    return (grids.estimate if request.is_study else planning.estimate)(stage, request)
 
 
 @in_keywords

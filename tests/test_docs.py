@@ -48,7 +48,8 @@ def follow(cli, project, net, digits, monkeypatch):
     for name in ("photos/far.jpg", "other/far.jpg", "photo.jpg", "sketch.png"):
         Path(name).parent.mkdir(exist_ok=True)
         Image.effect_mandelbrot((30, 20), (-2, -1, 1, 1), 50).save(name)
-    names = {"rsbench": rsbench, "model": net, "x": x, "y": y, "x_val": x[50:], "y_val": y[50:], "images": 1 - x[:20]}
+    names = {"rsbench": rsbench, "torch": torch, "model": net, "x": x, "y": y, "images": 1 - x[:20]}
+    names |= {"x_val": data.train[:50].images(), "y_val": data.train[:50].labels}
     names["backbone"] = nn.Sequential(nn.Flatten(), nn.Linear(64, 512))
 
     def command(words):
@@ -58,7 +59,9 @@ def follow(cli, project, net, digits, monkeypatch):
         elif words[0] == "make":
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         elif words[0] == "python":
-            source = (ROOT / words[1]).read_text() + (ROOT / "benchmarks/harness.py").read_text()
+            source = (ROOT / f"{words[2].replace('.', '/')}.py").read_text() + (
+                ROOT / "benchmarks/support/harness.py"
+            ).read_text()
             assert all(f'"{word}"' in source for word in words if word.startswith("--"))
         elif {"slurm", "--text"} & set(words):  # a cluster, and a pretrained encoder
             assert main.commands[words[1]].make_context(words[1], words[2:]).params
@@ -143,7 +146,7 @@ OTHERS = {  # the runs that a page takes to be there, and something that followi
 def test_a_page(page, follow):
     if not BLOCK.search(PAGES[page]):
         pytest.skip("no examples")
-    earlier, result = OTHERS.get(page, ([], ""))
+    earlier, result = OTHERS[page]
     for run in ("digits", "cifar10", "mnist", "mine", "a", "b", "smoothing", "wine"):
         few = {"model": ["cnn", "rsnn"]} if run in earlier or page == "attacks.md" else {}
         remember(run, **TRAINED, **few)

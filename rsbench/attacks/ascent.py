@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rsbench.attacks.losses import Loss
 from rsbench.attacks.oracle import ModelOracle, Response
-from rsbench.attacks.threats.base import Threat, unit_length
+from rsbench.threats.base import Ball, unit_length
 
 Steps = Sequence[tuple[Loss | None, float]]
 """(loss, step size in units of ε) for each step. A last loss of None has the final point queried too."""
@@ -23,7 +23,7 @@ def cosine(loss: Loss, steps: int, first: float = 1.0) -> list[tuple[Loss, float
 
 def projected_ascent(
     oracle: ModelOracle,
-    threat: Threat,
+    threat: Ball,
     rows: Tensor,
     x: Tensor,
     steps: Steps,

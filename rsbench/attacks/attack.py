@@ -16,8 +16,8 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION, Goal, Misclassification
 from rsbench.attacks.judge import Judge
 from rsbench.attacks.oracle import ModelOracle
-from rsbench.attacks.threats import Threat, ThreatGrid
 from rsbench.core.compute import full_precision, is_out_of_memory
+from rsbench.threats import Ball, Threat, ThreatGrid
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,8 @@ class Attack:
     """A rough cost for each sample. It paces the progress bar and ``--dry-run``."""
     reads: tuple[str, ...] = ()
     """The fields of `AttackConfig` that decide its result."""
-    only_norm: type[Threat] | None = None
+    threat: type[Threat] = Ball
+    """The class of the threats that it can attack."""
     channels: int = 0
     """That the images must have, if it matters."""
     any_goal: bool = False

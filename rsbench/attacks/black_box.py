@@ -14,12 +14,13 @@ _TRIED_EVERY = 16  # queries: on a random model, a success is first tried with m
 
 
 def noise(context: AttackContext) -> None:
-    """Random corners of the ball: the baseline that any attack must beat."""
+    """Random draws, which in a ball are its corners: the baseline that any attack must beat."""
     for rows, levels in context.unbroken():
         for _ in range(CORNERS):
             if len(rows):
-                points = context.threat(rows, levels).random_corner(context.generator)
-                left = context.offer(rows, points, levels, context.oracle.query(points, rows).margin)
+                threat = context.grid.threat(context.x[rows], levels)
+                z = threat.sample(context.generator)
+                left = context.offer(rows, z, levels, context.oracle.query(threat.apply(threat.origin, z), rows).margin)
                 rows, levels = (rows, levels) if left is None else (rows[left], levels[left])
         context.flush()
 

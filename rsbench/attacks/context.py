@@ -13,9 +13,9 @@ from rsbench.attacks.best import Best
 from rsbench.attacks.judge import Judge
 from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.square import WHOLE, square_search
-from rsbench.attacks.threats import Threat
 from rsbench.core.choices import Effort
 from rsbench.core.compute import places_of
+from rsbench.threats import Ball
 
 CLEARANCE = 1e-3  # in log-probability: far more than two machines' rounding differs by
 _ABOVE_NOISE = 0.3
@@ -38,9 +38,9 @@ class AttackContext:
     oracle: ModelOracle
     surrogate: ModelOracle | None
     config: AttackConfig
-    holds_back: bool = False
+    defer_marginal: bool = False
     """Whether points that succeed only within a random model's noise wait for a final `flush`."""
-    spare: float = 1 / 32
+    compact_at: float = 1 / 32
     """The share of a batch that may have succeeded already, before the judge is asked and the batch shrinks."""
     _waiting: Any = None
     """A `Best` of (point, level, whether it succeeds clearly), shared by all copies of the context."""
@@ -49,9 +49,11 @@ class AttackContext:
         self.x, self.labels, self.grid, self.goal = self.judge.x, self.judge.labels, self.judge.grid, self.judge.goal
         self.counter, self.generator = self.oracle.counter, self.oracle.generator
         self.rows = torch.arange(len(self.x), device=self.x.device)
-        self._waiting = self._waiting or Best(self.x, torch.zeros_like(self.rows), self.rows < 0)
+        self._waiting = self._waiting or Best(
+            self.grid.norm.identity(self.x), torch.zeros_like(self.rows), self.rows < 0
+        )
 
-    def threat(self, rows: Tensor, levels: Tensor | int) -> Threat:
+    def threat(self, rows: Tensor, levels: Tensor | int) -> Ball:
         return self.grid.around(self.x[rows], levels)
 
     def unbroken(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -97,7 +99,7 @@ class AttackContext:
 
     def _runs(
         self, rows: Tensor, levels: Tensor, see: Callback | None, side_by_side: bool, through: Wrapper
-    ) -> tuple[Threat, ModelOracle, Tensor, Observer]:
+    ) -> tuple[Ball, ModelOracle, Tensor, Observer]:
         """The threat, the oracle, the numbers by which it knows the runs, and an observer that offers their points."""
         threat = self.threat(rows, levels)
         if side_by_side:
@@ -125,6 +127,7 @@ class AttackContext:
         points wait for `flush`, while the attack looks for better ones.
         """
         succeeds, is_random = margin >= 0, self.oracle.model.random
+        self.judge.note(rows, points, margin)
         if not is_random:
             self.hold(rows, points, levels, margin.where(succeeds, -torch.inf))
         is_ready = self._is_waiting() & self._waiting.tables[2]
@@ -132,9 +135,10 @@ class AttackContext:
         ready, done, untried = places_of(is_ready, is_done, succeeds & ~is_done & is_random)
         if len(untried):  # a trial with as many draws as the judge makes, but other ones
             draws = self.oracle.fresh_draws(self.judge.model.draws)
-            margin = self.oracle.query(points[untried], rows[untried], draws=draws).margin
+            tried = self.grid.norm.apply(self.x[rows[untried]], points[untried])
+            margin = self.oracle.query(tried, rows[untried], draws=draws).margin
             self.hold(rows[untried], points[untried], levels[untried], margin.where(margin >= 0, -torch.inf))
-        if len(done) <= self.spare * len(rows):
+        if len(done) <= self.compact_at * len(rows):
             return None
         self._submit(ready)
         left = (self.judge.level[rows] > levels).nonzero()[:, 0]
@@ -144,15 +148,15 @@ class AttackContext:
         """Keep each sample's best point for the judge: the clear success at the least ε, else the highest margin."""
         if margin.is_cpu and margin.isneginf().all():  # elsewhere, asking would take longer than the work
             return
-        clear = margin > (_ABOVE_NOISE if self.holds_back else CLEARANCE)
-        clear &= self.judge.chances(rows, levels) > 1 + self.holds_back
+        clear = margin > (_ABOVE_NOISE if self.defer_marginal else CLEARANCE)
+        clear &= self.judge.chances(rows, levels) > 1 + self.defer_marginal
         is_news = (self.judge.level[rows] > levels) & (margin > -torch.inf)
         rank = margin.atan() + math.tau * clear * (len(self.grid) - levels)
         self._waiting.update(rows, rank.where(is_news, -torch.inf), points, levels, clear)
 
     def flush(self, final: bool = False) -> None:
         """Submit each sample's best waiting point. Call this at the end of every run of offers."""
-        is_due = self._waiting.tables[2] | (final or not self.holds_back)
+        is_due = self._waiting.tables[2] | (final or not self.defer_marginal)
         has_chance = self.judge.chances(self.rows, self._waiting.tables[1]) > 0
         self._submit((self._is_waiting() & is_due & has_chance).nonzero()[:, 0])
         self._waiting.values.masked_fill_(is_due, -torch.inf)

@@ -13,8 +13,8 @@ from rsbench.attacks.repair.calls import frozen
 from rsbench.attacks.repair.readout import Features, fit_readout
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.repair.steps import Passage, StraightThrough
-from rsbench.attacks.threats.base import Threat, per_sample
 from rsbench.core.classifier import Classifier
+from rsbench.threats.base import Ball, per_sample
 
 _OPENED: tuple[Passage, ...] = ("steps",)
 _MOST_CANDIDATES, _PAIRS, _BLENDS = 6, 256, 24
@@ -32,7 +32,7 @@ def _candidates(model: Classifier, x: Tensor, draws: Sequence[int]) -> list[int]
     return distinct[:_MOST_CANDIDATES]
 
 
-def with_readout(oracle: ModelOracle, threat: Threat) -> Repair | None:
+def with_readout(oracle: ModelOracle, threat: Ball) -> Repair | None:
     """``threat`` is that of all the oracle's rows. None if no layer has a gradient."""
     x, generator, model = threat.origin, oracle.generator, oracle.model
     oracle.counter.count(len(x[:2]))
@@ -75,8 +75,8 @@ def with_readout(oracle: ModelOracle, threat: Threat) -> Repair | None:
 
     seen = [*blends()]
     for _ in range(_ROUNDS):
-        rivals = torch.randint(model.n_classes, (len(x),), generator=generator).to(x.device)
-        towards = losses.towards(rivals, oracle.labels, model.n_classes)
+        targets = torch.randint(model.n_classes, (len(x),), generator=generator).to(x.device)
+        towards = losses.towards(targets, oracle.labels, model.n_classes)
         rows, steps = some(_WALKERS), cosine(towards, _STEPS)
         projected_ascent(oracle.repaired(fitted()), threat[rows], rows, x[rows], steps, note)
     return fitted()

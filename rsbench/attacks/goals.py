@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.losses import Outputs
-from rsbench.core.classifier import decide, rival_margin
+from rsbench.core.classifier import decide, margin_against
 from rsbench.core.compute import as_float64
 
 
@@ -36,7 +36,7 @@ class Misclassification(Goal):
 
     def lead(self, scores: Tensor, labels: Tensor) -> Tensor:
         """[B], from log-probabilities or class scores [B, N]. The goal is reached from 0 up."""
-        return rival_margin(scores, labels)
+        return margin_against(scores, labels)
 
     def evaluate(self, model: DeployedModel, points: Tensor, labels: Tensor, columns: Sequence[int]) -> Tensor:
         """A success must be a wrong answer whatever `lead` says, since it enters the worst case. NaN is wrong."""
@@ -46,11 +46,11 @@ class Misclassification(Goal):
         return torch.where(log_probs.isnan().any(1), torch.nan, reached.double().log())[:, None]
 
     def margin(self, outputs: Outputs) -> Tensor:
-        log_probs = outputs.model.log_probs(as_float64(outputs.raw))
+        log_probs = outputs._replace(raw=as_float64(outputs.raw)).log_probs()
         return self.lead(log_probs, outputs.labels.to(log_probs.device)).float().nan_to_num(torch.inf)
 
     def loss(self, outputs: Outputs) -> Tensor:
-        return self.lead(outputs.model.class_scores(outputs.raw), outputs.labels)
+        return self.lead(outputs.class_scores(), outputs.labels)
 
 
 MISCLASSIFICATION = Misclassification()

@@ -8,21 +8,23 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
+from rsbench.attacks.best import Best
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import Goal
-from rsbench.attacks.threats import ThreatGrid
-from rsbench.attacks.threats.base import per_sample
 from rsbench.core.compute import as_float64
+from rsbench.threats import ThreatGrid
+from rsbench.threats.base import per_sample
 
 CHANCES = 3  # for each sample, ε and column of a random model, so that luck does not add up
+_UNKNOWN_MARGIN = -1e30
 
 
 class Judge:
     """Accepts a point only if it lies inside the threat, and the deployed model's answer there improves on the goal.
 
     A *row* is a sample of ``x``, a *level* one of the E values of ε, and a *column* one of the goal's C values.
-    No call names a row twice.
+    No call names a row twice. A *point* is given by the threat's parameters, which the judge applies itself.
     """
 
     def __init__(
@@ -33,8 +35,8 @@ class Judge:
         start = nothing if goal.start is None else goal.start.to(nothing)
         self.values = start[:, None].repeat(1, len(grid), 1)
         """[n, E, C] float64: the best value of a point that was submitted at that very level."""
-        self.witnesses = x[:, None].repeat_interleave(start.shape[1], 1)
-        """[n, C, ...]: the point that was accepted last, or the sample itself."""
+        self.witnesses = grid.norm.identity(x)[:, None].repeat_interleave(start.shape[1], 1)
+        """[n, C, ...]: the point that was accepted last, or the one that changes nothing."""
         self.levels = labels.new_full(start.shape, len(grid))
         """[n, C]: the level of that point, or E."""
         self.level = self.levels[:, 0]
@@ -44,6 +46,21 @@ class Judge:
         self._submitted = labels.new_zeros(self.values.shape)
         self.first = 0
         """The row in the whole shard of this judge's row 0."""
+        self._strongest: Best | None = None
+
+    def keep_strongest(self) -> None:
+        self._strongest = Best(self.witnesses[:, 0])
+
+    def note(self, rows: Tensor, points: Tensor, margin: Tensor) -> None:
+        """Of points that need not succeed, for `strongest`."""
+        if self._strongest:
+            self._strongest.update(self.first + rows, margin, points)
+
+    def strongest(self) -> Tensor:
+        """Each sample's witness, else the allowed point with the highest margin that was noted."""
+        assert self._strongest
+        points, inside = self.grid.rounded_inward(self._strongest.tables[0], self.x, torch.full_like(self.level, -1))
+        return points.where(per_sample(inside & (self.level == len(self.grid)), points), self.witnesses[:, 0])
 
     def part(self, start: int, stop: int) -> Self:
         """For these rows, numbered from 0. It writes into this judge's tables, but has flags of its own."""
@@ -73,10 +90,14 @@ class Judge:
         x = self.x[rows]
         points, inside = self.grid.rounded_inward(points.detach().to(x), x, levels)
         self.counter.flag("outside_threat", rows, ~inside & ~points.isnan().flatten(1).any(1))
-        points, counts = points.where(per_sample(inside, x), x), inside & (self.chances(rows, levels, columns[0]) > 0)
+        points = points.where(per_sample(inside, points), self.grid.norm.identity(x))
+        self.note(rows, points, torch.full_like(rows, _UNKNOWN_MARGIN, dtype=torch.float32))
+        counts = inside & (self.chances(rows, levels, columns[0]) > 0)
         self.model.passes = 0, 0
         classes = self.labels if self.goal.target_classes is None else self.goal.target_classes
-        found = self.goal.evaluate(self.model, points, classes[rows], [*columns]).to(self.values.device)
+        found = self.goal.evaluate(self.model, self.grid.norm.apply(x, points), classes[rows], [*columns]).to(
+            self.values.device
+        )
         self.counter.count(*self.model.passes)
         self.counter.flag("nan_output", rows, found.isnan().any(1).to(rows.device) & counts)
         found = found.masked_fill(found.isnan(), 0).where(counts[:, None].to(found.device), -torch.inf)

@@ -94,7 +94,7 @@ class Record:
     @property
     def untested(self) -> int:
         """How many of the samples that are right when clean even the most mobile of its attacks could not move."""
-        return min([int((~self.wrong).sum()), *(one.stalled for one in self.attacks.values())])
+        return min([int((~self.wrong).sum()), *(one.stalled for one in self.attacks.values() if one.targets is None)])
 
     @property
     def wrong(self) -> np.ndarray:

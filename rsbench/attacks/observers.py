@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rsbench.attacks.ascent import Observer
 from rsbench.attacks.oracle import Response
-from rsbench.attacks.threats.base import per_sample
+from rsbench.threats.base import per_sample
 
 _STRETCHES, _SHORTEST_STRETCH = 16, 30  # of queries, over which a pace is measured
 _FEWEST_COMPARED = 32

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,14 +11,13 @@ from torch import Tensor
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.losses import Loss, Outputs, input_gradient
-from rsbench.attacks.repair.calls import with_gradient_of
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.repair.taps import Tap, with_features
 from rsbench.attacks.soft_relu import Softened, SoftReLUs
 from rsbench.core import noise
 from rsbench.core.classifier import Classifier, attack_draws
 from rsbench.core.compute import Batcher
-from rsbench.core.rejection import OUT_OF_REACH, Aimed, RejectRule
+from rsbench.core.rejection import RejectRule
 
 EOT_DRAWS = 4
 
@@ -30,33 +29,6 @@ class Response(NamedTuple):
     """[B, N]: the class scores that do not saturate."""
     gradient: Tensor
     """Of the loss, with zero for what is missing or NaN. Empty if there was no loss."""
-
-
-@dataclass(frozen=True)
-class _Targeted:
-    """What the losses read in the model's place: the target is the only rival, and the best of the rest the truth."""
-
-    reader: Any
-    labels: Tensor
-    targets: Tensor
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.reader, name)
-
-    def class_scores(self, raw: Tensor) -> Tensor:
-        return self._two_classes(self.reader.class_scores(raw), is_smooth=False)
-
-    def log_probs(self, raw: Tensor) -> Tensor:
-        """Their gradient points where that of the cross-entropy of the target does."""
-        return self._two_classes(self.reader.log_probs(raw), is_smooth=True).log_softmax(1)
-
-    def _two_classes(self, scores: Tensor, is_smooth: bool) -> Tensor:
-        truth, target = (classes.to(scores.device)[:, None] for classes in (self.labels, self.targets))
-        own, others = scores.gather(1, target), scores.scatter(1, target, -torch.inf)
-        best = others.amax(1, keepdim=True)
-        best = with_gradient_of(others.logsumexp(1, keepdim=True), best.detach()) if is_smooth else best
-        beaten = own.minimum(best).detach() - OUT_OF_REACH
-        return beaten.expand_as(scores).scatter(1, truth, best).scatter(1, target, own)
 
 
 @dataclass(frozen=True)
@@ -73,9 +45,8 @@ class ModelOracle:
     jitter: float = 0.0
     """If above 0, a gradient is the mean of those at a few points nearby, up to this far in each pixel."""
     rule: RejectRule | None = None
-    """With one, the scores that the losses and the attack see lead to answers that are wrong and accepted."""
     targets: Tensor | None = None
-    """With these, they lead to each sample's target."""
+    """These two shape the scores that the losses and the attack see: see `Outputs`."""
 
     def of(self, rows: Tensor) -> Self:
         """For these samples, which may repeat, numbered from 0. Its passes count here too."""
@@ -119,11 +90,11 @@ class ModelOracle:
             x = x.detach().requires_grad_(loss is not None)
             with SoftReLUs(loss.width) if isinstance(loss, Softened) else nullcontext():
                 raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
-            reader: Any = Aimed(self.model, self.rule, self.labels[rows]) if self.rule else self.model
-            reader = reader if self.targets is None else _Targeted(reader, self.labels[rows], self.targets[rows])
-            outputs = Outputs(reader, raw, self.labels[rows], rows, features)
+            targets = None if self.targets is None else self.targets[rows]
+            outputs = Outputs(self.model, raw, self.labels[rows], rows, features, self.rule, targets)
             values = (loss or self.margin)(outputs)
             gradient = input_gradient(values, x) if loss else x.new_empty(0)
+        outputs = outputs._replace(raw=raw.detach())
         if loss and loss != self.margin:
-            values = self.margin(outputs._replace(raw=raw.detach()))
-        return Response(values.detach().float().to(x.device), reader.class_scores(raw.detach()), gradient)
+            values = self.margin(outputs)
+        return Response(values.detach().float().to(x.device), outputs.class_scores(), gradient)

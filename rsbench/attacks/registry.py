@@ -17,8 +17,8 @@ from rsbench.attacks.libraries import art, autoattack, torchattacks
 from rsbench.attacks.libraries.bridge import parse_call
 from rsbench.attacks.libraries.own import own_attack
 from rsbench.attacks.targeted import NEXT, PREFIX, RANDOM, Toward, is_targeted
-from rsbench.attacks.threats import Linf, Threat, ThreatGrid
 from rsbench.core.errors import InputError, unknown
+from rsbench.threats import Linf, Threat, ThreatGrid
 
 
 def _stepped(config: AttackConfig, grid: ThreatGrid) -> int:
@@ -33,7 +33,7 @@ _OURS = (
         partial(pgd_own, step=PUBLISHED_STEP),
         "The RS-NN paper's protocol: 10 steps of 1/255 on the model's own loss",
         lambda _, grid: 19 * len(grid),
-        only_norm=Linf,
+        threat=Linf,
         stands_alone=True,
     ),
     Attack(
@@ -64,8 +64,9 @@ _OURS = (
     _Aimable(
         "noise",
         noise,
-        "Random corners of the ball",
-        lambda _, grid: CORNERS * len(grid),
+        "Random corners of the ball, or random parameters",
+        threat=Threat,
+        passes=lambda _, grid: CORNERS * len(grid),
         any_goal=True,
         needs_gradient=False,
     ),
@@ -75,6 +76,7 @@ _OURS = (
         "Gradient and black-box search in turn; the strongest",
         adaptive_passes,
         ("effort",),
+        threat=Threat,
         descends=True,
         version="2",
         needs_gradient=False,
@@ -92,13 +94,16 @@ Functions = Mapping[str, Callable[..., Any]]
 def find_attacks(specs: Sequence[str] | None, norm: type[Threat], functions: Functions | None = None) -> list[Attack]:
     """The named attacks, each once; by default all of our own that work in ``norm``."""
     if specs is None:
-        return [attack for attack in _OURS if attack.only_norm in (None, norm)]
+        return [attack for attack in _OURS if issubclass(norm, attack.threat)]
     found: dict[str, Attack] = {}
     for spec in specs:
         is_users = ":" in spec and not is_from_library(spec)
         attack = own_attack(spec, (functions or {}).get(spec)) if is_users else find_attack(spec, norm)
         if is_users and attack.name in (*ATTACKS, *RESERVED, *found):
             raise InputError(f"The name {attack.name!r} of your attack is taken. Give its function another.")
+        if not issubclass(norm, attack.threat):
+            able = ", ".join(one.name for one in find_attacks(None, norm))
+            raise InputError(f"{attack.name} does not attack in {norm.symbol}. Choose from {able}.")
         found[attack.name] = attack
     return list(found.values())
 
@@ -110,14 +115,12 @@ def find_attack(name: str, norm: type[Threat]) -> Attack:
         call = parse_call(name)
         library = LIBRARIES[call.library]
         run, channels = library.adapt(call, norm), 3 * (call.name in torchattacks.NEED_COLOUR)
-        version = f"{1 + (call.name == 'SPSA')}+{metadata.version(library.DISTRIBUTION)}"
+        version = f"2+{metadata.version(library.DISTRIBUTION)}"
         return Attack(str(call), run, channels=channels, version=version)
     plain, _, goal = name.partition("@")
     if plain not in ATTACKS:
         raise unknown("attack", name, ATTACKS, "autoattack, torchattacks:NAME, art:NAME or FILE.py:function")
     attack = ATTACKS[plain]
-    if attack.only_norm and attack.only_norm is not norm:
-        raise InputError(f"{name} is defined only in {attack.only_norm.symbol}. Choose another attack.")
     if is_targeted(name):
         return aimed(attack, goal.removeprefix(PREFIX))
     if goal and goal not in GOALS:

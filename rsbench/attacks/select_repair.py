@@ -18,15 +18,15 @@ from rsbench.attacks.oracle import ModelOracle
 from rsbench.attacks.repair.proposals import Proposals, propose
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.roughness import ROUGH, slope_error
-from rsbench.attacks.threats.base import Threat, unit_length
 from rsbench.core.classifier import Classifier
 from rsbench.core.compute import is_out_of_memory
 from rsbench.core.digest import digest
 from rsbench.core.seeds import make_generator
+from rsbench.threats.base import Ball, unit_length
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-PILOT = 32
+FIRST_BATCH = 32
 _COMPARED = 16  # samples on which two repairs must differ for both to be tried
 _WALK = tuple(1.5**step / 16 for step in range(12))  # in ε; they add up to 16
 _CLEARLY = 0.15  # steps of the walk, on average: about 6% of the distance
@@ -62,12 +62,12 @@ def with_repair(context: AttackContext, keep_values: bool = False) -> AttackCont
 
 
 def applied(context: AttackContext, repair: Repair) -> AttackContext:
-    for remedy in repair.remedies + ["no_gradient"] * repair.blind:
+    for remedy in repair.remedies + (["no_gradient"] if repair.blind else []):
         context.counter.flag(remedy, context.rows)
     return replace(context, oracle=context.oracle.repaired(repair))
 
 
-def select_repairs(oracle: ModelOracle, threat: Threat, keep_values: bool = False) -> Selection:
+def select_repairs(oracle: ModelOracle, threat: Ball, keep_values: bool = False) -> Selection:
     """``threat`` is that of the oracle's rows. The attack's generator and flags stay untouched."""
     if oracle.model.trusted_gradients:
         return Selection()
@@ -83,8 +83,8 @@ def select_repairs(oracle: ModelOracle, threat: Threat, keep_values: bool = Fals
 
 
 class _Trials:
-    def __init__(self, oracle: ModelOracle, threat: Threat) -> None:
-        self.oracle, self.whole, self.threat = oracle, threat, threat[:PILOT]
+    def __init__(self, oracle: ModelOracle, threat: Ball) -> None:
+        self.oracle, self.whole, self.threat = oracle, threat, threat[:FIRST_BATCH]
         self.rows = torch.arange(len(self.threat.origin), device=threat.origin.device)
         self.draws = oracle.fresh_draws(1)
         self._steps: dict[Repair, float] = {}

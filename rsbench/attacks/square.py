@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rsbench.attacks.ascent import Observer
 from rsbench.attacks.oracle import ModelOracle, Response
-from rsbench.attacks.threats.base import Threat, per_sample
+from rsbench.threats.base import Ball, per_sample
 
 FIRST_SHARE = 0.8  # of the image, covered by the first squares
 # The share halves at each of these points of the run. They are the paper's, out of 10,000 queries.
@@ -20,14 +20,14 @@ WHOLE, PROBE, FROM_A_START = (0.0, 1.0), (0.0, 0.05), (0.005, 1.0)
 
 def square_search(
     oracle: ModelOracle,
-    threat: Threat,
+    threat: Ball,
     rows: Tensor,
     start: Tensor | None,
     queries: int,
     span: tuple[float, float],
     observe: Observer,
     score: Callable[[Response, Tensor], Tensor] = lambda response, _: response.margin.nan_to_num(-torch.inf, torch.inf),
-    step: Callable[[Threat, Tensor, int, torch.Generator], Tensor] | None = None,
+    step: Callable[[Ball, Tensor, int, torch.Generator], Tensor] | None = None,
     at_once: int = 1,
 ) -> None:
     """Raise ``score(response, rows)``. The observer sees a margin of −inf for a trial that was no improvement.
@@ -45,7 +45,7 @@ def square_search(
     base, vary = best, step or type(threat).square_step
     for query in range(queries):
         side = _side(span[0] + (span[1] - span[0]) * query / queries, *best.shape[2:])
-        kept = [base] * (at_once > 1 or not query)
+        kept = [base] if at_once > 1 or not query else []
         trials = torch.stack([*kept, *(vary(threat, base, side, oracle.generator) for _ in range(at_once - len(kept)))])
         points, these = trials.view(-1, *shape), rows.repeat(at_once)
         response = oracle.query(points, these, draws=draws)

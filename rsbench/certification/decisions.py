@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rsbench.certification.trace import NotCertifiable
 from rsbench.core.classifier import Classifier, WithReadout
-from rsbench.models.edl import EvidentialReader
+from rsbench.models.competitors.edl import EvidentialReader
 from rsbench.models.external.readouts import Concentrations, Logits, OneOutput
 from rsbench.models.external.wrapper import Wrapped
 from rsbench.models.random_sets import BeliefHead, MassHead, RandomSetHead, RandomSetReader

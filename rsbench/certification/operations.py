@@ -130,7 +130,7 @@ def _batch_norm(call: Call) -> Node:
 
 
 def _moved(call: Call) -> Node:
-    """An operation that only copies values is run on their places."""
+    """An operation that only copies values is run on their places, in the model's type, which may round its indices."""
     arguments, examples = [*call.arguments.values()], [*call.examples.values()]
 
     def run(nth: int) -> Tensor:
@@ -139,7 +139,7 @@ def _moved(call: Call) -> Node:
         def value(given: Any, example: Any) -> Any:
             if not isinstance(given, Node):
                 return given
-            places = torch.arange(1, given.size + 1, dtype=torch.float64).view(example.shape)
+            places = torch.arange(1, given.size + 1).to(example.dtype).view(example.shape)
             return places if next(seen) == nth else 0 * places
 
         return call.function(*tree_map(value, arguments, examples)).double()
@@ -298,6 +298,14 @@ def node_of(name: str, call: Call) -> Node:
         raise Unsupported
     if (dtype := call.result.dtype) not in (torch.float32, torch.float64):
         raise Unsupported(f"with results of {dtype}")
+    numbers = [
+        one
+        for one in tree_leaves(call.arguments)
+        if isinstance(one, float) or (isinstance(one, Tensor) and not one.ndim)
+    ]
+    exact = torch.tensor([*map(float, numbers)], dtype=torch.float64)
+    if name not in _EXACT and not torch.allclose(exact.to(dtype).double(), exact, torch.finfo(dtype).eps, 0):
+        raise Unsupported(f"with a number that {dtype} cannot hold")
     node, given = OPERATIONS[name](call), zip(*map(tree_leaves, (call.arguments, call.examples)), strict=True)
     narrows = any(isinstance(one, Node) and example.dtype.itemsize > dtype.itemsize for one, example in given)
     return node if name in _EXACT and not narrows else Rounded(node, dtype)

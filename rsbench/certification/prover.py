@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rsbench.attacks.threats import ThreatGrid
 from rsbench.certification import milp
 from rsbench.certification.branch import Search
 from rsbench.certification.crown import Crown
@@ -22,6 +21,7 @@ from rsbench.core.classifier import Classifier
 from rsbench.core.compute import full_precision
 from rsbench.core.deadline import Deadline, TimeUp
 from rsbench.core.seeds import make_generator
+from rsbench.threats import ThreatGrid
 
 METHODS = ("", "crown", "tuned-slopes", "branch-and-bound", "milp")
 """The store has their places, so a new one goes at the end."""

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from rsbench.attacks.threats import ThreatGrid
+from rsbench.threats import ThreatGrid
 
 ORDERS = (math.inf, 2)
 _ROUNDS, _FAR = 4, 1e18
@@ -27,7 +27,7 @@ class Region:
     def around(cls, x: Tensor, grid: ThreatGrid, level: int) -> Self:
         """``x`` is [1, ...]. The radius includes the tolerance of the judge."""
         radius, centre = grid.reaches[level], x.cpu().double()
-        low, high = ((torch.as_tensor(limit) - centre).flatten() for limit in grid.norm.box(grid.domain, x.cpu()))
+        low, high = ((torch.as_tensor(limit) - centre).flatten() for limit in grid.ball.box(grid.domain, x.cpu()))
         return cls(centre, low.clamp(-radius, 0), high.clamp(0, radius), radius, grid.norm.order == math.inf)
 
     def to(self, dtype: torch.dtype) -> Self:

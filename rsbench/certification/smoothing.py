@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.losses import input_gradient
-from rsbench.attacks.threats import ThreatGrid
-from rsbench.core.classifier import attack_draws, decide, rival_margin
+from rsbench.core.classifier import attack_draws, decide, margin_against
 from rsbench.core.compute import full_precision
+from rsbench.threats import ThreatGrid
 
 FAILURE = 0.001
 """The most that the probability of a false certificate, or of a false break, can be."""
@@ -53,9 +53,9 @@ class Smoothed:
 
     def is_wrong(self, x: Tensor, label: int, tests: int) -> bool:
         """Whether fresh draws show another class to be more probable. A sample's ``tests`` share the `FAILURE`."""
-        if (rival := int(self.votes(x, _CHOOSING_DRAWS).argmax())) == label:
+        if (other := int(self.votes(x, _CHOOSING_DRAWS).argmax())) == label:
             return False
-        won, lost = self.votes(x, _TESTING_DRAWS)[[rival, label]].tolist()
+        won, lost = self.votes(x, _TESTING_DRAWS)[[other, label]].tolist()
         return bool(scipy.stats.binom.sf(won - 1, won + lost, 0.5) <= FAILURE / tests)
 
     def broken_at(self, x: Tensor, label: int, grid: ThreatGrid, levels: range) -> int | None:
@@ -75,4 +75,4 @@ class Smoothed:
         with torch.enable_grad(), full_precision(x.device):
             noisy = (x + self._noise(x, _ATTACK_DRAWS)).split(1 if model.depends_on_batch else self.base.batcher.size)
             mean = torch.cat([model.class_scores(model(part, draws)) for part in noisy]).log_softmax(1).logsumexp(0)
-            return input_gradient(rival_margin(mean[None], torch.tensor([label], device=x.device)), x).nan_to_num(0.0)
+            return input_gradient(margin_against(mean[None], torch.tensor([label], device=x.device)), x).nan_to_num(0.0)

@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 
 from rsbench.attacks.registry import ATTACKS
-from rsbench.attacks.threats import NORMS
 from rsbench.data.named import DOWNLOADS
-from rsbench.models.registry import default_names, registry_with
+from rsbench.models.external.loaders import LOADERS
 from rsbench.regression.competitors import REGRESSORS
+from rsbench.threats import NORMS
+from rsbench.training.registry import default_names, registry_with
 
-_TRAINED = {
-    "FILE.py:factory": "Your own trained module, function or estimator; also package.module:factory",
-    "FILE.keras": "A whole model in a file: also .h5, .pt2 of torch.export, or TorchScript",
-    "timm:NAME": "A pretrained image classifier from timm",
-    "hf:NAME": "A pretrained image classifier from Hugging Face",
-}
 _LIBRARIES = {
     "autoattack": "AutoAttack itself, from the extra of that name",
     "torchattacks:NAME": "An attack of torchattacks",
@@ -36,7 +31,7 @@ def listing(files: Sequence[str] = ()) -> str:
     attacks = {name: attack.summary for name, attack in ATTACKS.items()}
     norms = {name: f"{norm.symbol}; the default --eps is {norm.default_grid}" for name, norm in NORMS.items()}
     regressors = {name: kind.summary for name, kind in REGRESSORS.items()}
-    groups = {"model": models | _TRAINED, "model, for regress": regressors}
+    groups = {"model": models | {loader.form: loader.summary for loader in LOADERS}, "model, for regress": regressors}
     groups |= {"attack": attacks | _LIBRARIES, "norm": norms, "data": _SOURCES}
     width = max(len(name) for group in groups.values() for name in group)
     lines = {flag: [f"  {name:{width}}  {text}" for name, text in group.items()] for flag, group in groups.items()}

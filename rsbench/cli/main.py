@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -10,9 +9,8 @@ import click
 import rsbench
 from rsbench.cli.options import CommandWithSettings
 from rsbench.core.errors import InputError, JobsFailed
-from rsbench.stages import RUN, STAGES, stage_type
+from rsbench.pipeline.registry import RUN, STAGES, stage_type
 
-_SHARED = ("Data", "Models", "ImageFiles")
 _OWN_FLAGS = (  # and the commands that have them, if not all
     (click.Option(["--dry-run"], is_flag=True, help="Only list the work to do, with its time, memory and disk."), ()),
     (
@@ -43,26 +41,24 @@ class _BadInput(click.ClickException):
     exit_code = 2
 
 
-class _AboveProgressBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-        if sys.stderr.isatty():
-            tqdm.write(text, sys.stderr)
-        else:
-            click.echo(text, err=True)
+class _Words(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        log, handler = logging.getLogger("rsbench"), _AboveProgressBars()
+        from tqdm.contrib.logging import logging_redirect_tqdm
+
+        log, handler = logging.getLogger("rsbench"), logging.StreamHandler()
+        handler.setFormatter(_Words())
         before = log.level, log.propagate
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         log.propagate = False  # a user's model file may have configured the root logger
         try:
-            return super().invoke(ctx)
+            with logging_redirect_tqdm([log] if sys.stderr.isatty() else []):
+                return super().invoke(ctx)
         except InputError as error:
             raise _BadInput(error.with_flags or str(error)) from error
         except JobsFailed as error:
@@ -95,13 +91,6 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stage_command(name: str, summary: str) -> click.Command:
-    def sections() -> Iterator[Any]:
-        for stage in (key for key, found in STAGES.items() if key == name or (name == RUN and found.in_run)):
-            yield from STAGES[stage].sections.split() or filter(None, [stage_type(stage).section, "ExternalModel"])
-        yield from ["Stages"] if name == RUN else ["OwnScore"] * (name in ("attack", "audit", "certify"))
-        if name == RUN or STAGES[name].shares_flags:
-            yield from (*_SHARED, "Training", "Budgeting", "Execution")
-
     def perform(
         dry_run: bool, strict: bool = False, fail_under: float | None = None, json: bool = False, **flags: Any
     ) -> None:
@@ -127,7 +116,7 @@ def _stage_command(name: str, summary: str) -> click.Command:
             sys.exit(status)
 
     own = [flag for flag, commands in _OWN_FLAGS if not commands or name in commands]
-    return CommandWithSettings(name, callback=perform, params=own, help=summary, sections=sections)
+    return CommandWithSettings(name, callback=perform, params=own, help=summary)
 
 
 main.add_command(_stage_command(RUN, "Run every stage, then write the report."))
@@ -135,7 +124,7 @@ for _name, _stage in STAGES.items():
     main.add_command(_stage_command(_name, _stage.summary))
 
 
-@main.command(cls=CommandWithSettings, sections=lambda: ("Rejection", "Selection", *_SHARED, "ExternalModel"))
+@main.command(cls=CommandWithSettings)
 @click.argument("files", nargs=-1, required=True)
 def predict(files: tuple[str, ...], **flags: Any) -> None:
     """Classify images, or the rows of a file, and accept or reject each answer.

@@ -1,11 +1,12 @@
 """Flags made from the settings' sections. None has a default here: the sections hold those, and check the values."""
 
 import re
-from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
 import click
+
+from rsbench.pipeline.registry import settings_of
 
 _FOLDER = (
     click.Option(["--out"], metavar="DIR", help="The run folder. It remembers these settings. Default: runs/DATA."),
@@ -17,23 +18,17 @@ _FOLDER = (
 class CommandWithSettings(click.Command):
     """Its flags are made when they are first needed, so that ``rsbench --help`` imports nothing heavy."""
 
-    def __init__(self, *arguments: Any, sections: Callable[[], Iterable[Any]], **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._own, self._sections = vars(self).pop("params"), sections
+        self._own = vars(self).pop("params")
 
     @cached_property
     def _groups(self) -> dict[str, list[click.Parameter]]:
-        from rsbench.config import sections
-
-        groups, seen = {"Options": [*self._own, *_FOLDER]}, set()
-        for section in (getattr(sections, one) if isinstance(one, str) else one for one in self._sections()):
-            fields, title = section.model_fields, re.sub("(?<=.)([A-Z])", r" \1", section.__name__).capitalize()
-            own = {name: fields[f"{self.name}_{name}"] for name in ("eps", "limit") if f"{self.name}_eps" in fields}
-            for name, field in (own | fields).items():
-                if field.description and name not in seen and name not in (f"{self.name}_{short}" for short in own):
-                    groups.setdefault(title, []).append(_flag(f"--{name.replace('_', '-')}", field))
-                    seen.add(name)
-        return groups
+        groups: dict[str, Any] = {
+            title: [self._flag(name, field) for name, field in fields.items() if field.description]
+            for title, fields in settings_of(str(self.name)).items()
+        }
+        return {"Options": [*self._own, *_FOLDER]} | {title: flags for title, flags in groups.items() if flags}
 
     @cached_property
     def params(self) -> list[click.Parameter]:  # type: ignore[override]
@@ -44,12 +39,15 @@ class CommandWithSettings(click.Command):
             with formatter.section(title):
                 formatter.write_dl([*filter(None, (flag.get_help_record(ctx) for flag in group))])
 
+    def _flag(self, setting: str, field: Any) -> click.Option:
+        from rsbench.config.fields import Use, traits_of
 
-def _flag(name: str, field: Any) -> click.Option:
-    if not field.title:
-        return click.Option([f"{name}/--no-{name[2:]}"], default=None, help=field.description)
-    if optional := re.fullmatch(r"\[\w+\|(\w+)\]", field.title):  # by itself, the flag means its last choice
-        return click.Option([name], metavar=field.title, help=field.description, is_flag=False, flag_value=optional[1])
-    repeats = field.title.endswith("...")
-    text = field.description + " Repeatable." * repeats
-    return click.Option([name], metavar=field.title.removesuffix("..."), help=text, multiple=repeats)
+        name, use = f"--{setting.replace('_', '-')}", traits_of(field).uses.get(str(self.name), Use())
+        metavar, text = use.metavar or field.title, use.text or field.description
+        if not metavar:
+            return click.Option([f"{name}/--no-{name[2:]}"], default=None, help=text)
+        if optional := re.fullmatch(r"\[\w+\|(\w+)\]", metavar):  # by itself, the flag means its last choice
+            return click.Option([name], metavar=metavar, help=text, is_flag=False, flag_value=optional[1])
+        if metavar.endswith("..."):
+            return click.Option([name], metavar=metavar.removesuffix("..."), help=f"{text} Repeatable.", multiple=True)
+        return click.Option([name], metavar=metavar, help=text)

@@ -4,19 +4,14 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
-from rsbench.config.settings import checked_settings, settings_type
+from rsbench.config.settings import checked_settings, settings_type, traits
 from rsbench.core.errors import InputError
 from rsbench.data.dataset import TEST_SHARE
 
 MAX_RUNS = 1000
 REPEAT = "split"
-_LISTS = (
-    *("model", "models", "competitor", "seeds", "attack", "ood", "score", "ignore", "keep", "add_set", "joint_weights"),
-    *("eps", "audit_eps", "uncertainty_eps", "mean", "std", "input_size", "resize", "crop", "dense"),
-    *("regress_model", "strategy", "skip"),
-)
 Place = tuple[str, ...]
 
 
@@ -28,13 +23,18 @@ class Combination(NamedTuple):
 
 def is_axis(name: str, value: Any) -> bool:
     """A list is one, unless the setting takes a list anyway. Then a list of lists is."""
-    if name not in settings_type().model_fields or name in ("splits", "bounds", "fixed"):
+    if name not in settings_type().model_fields or not traits(name).may_vary:
         return False
-    for _ in range(1 + (name in _LISTS) + (name == "add_set")):
+    for _ in range(1 + max(traits(name).takes_list, _depth(settings_type().model_fields[name].annotation))):
         if not (isinstance(value, list | tuple | range) and value):
             return False
         value = next((part for part in value if part != []), value[0])
     return True
+
+
+def _depth(annotation: Any) -> int:
+    """How many lists deep a value of this type is."""
+    return (get_origin(annotation) is tuple) + max(map(_depth, get_args(annotation)), default=0)
 
 
 def _axes(values: Mapping[str, Any]) -> Iterator[tuple[Place, list[Any]]]:

@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from rsbench.core.choices import MAX_SIDE
+from rsbench.core.choices import MAX_SIDE, Kind
 from rsbench.core.errors import InputError
 
 _MAX_ITEMS = 10_000
@@ -23,10 +23,46 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-def setting(default: Any, metavar: str, text: str, **limits: Any) -> Any:
-    """A field that is also a flag. A ``metavar`` that ends in ``...`` makes the flag repeatable."""
+class Use(NamedTuple):
+    """How one command takes a setting, where that is not as the others do."""
+
+    text: str = ""
+    metavar: str = ""
+    default: Any = None
+    is_apart: bool = False
+    """Whether it means something else there, and so is kept as ``COMMAND_SETTING``."""
+
+
+class Traits(NamedTuple):
+    names: Literal["file", "code", "data"] | None = None
+    """What its value may be the path of, which is then made absolute."""
+    fits: Kind | None = None
+    """The one kind of data that it applies to."""
+    reset_by: tuple[str, ...] = ()
+    """A run folder forgets it when one of these settings changes."""
+    is_remembered: bool = True
+    in_memory: bool = False
+    """Whether it is also a keyword beside a model and tensors."""
+    takes_list: bool = False
+    """Though its type is text."""
+    may_vary: bool = True
+    """Whether a list of its values makes a grid of runs."""
+    uses: Mapping[str, Use] = {}
+    """These commands have it as a flag too."""
+
+
+def setting(default: Any, metavar: str, text: str, **more: Any) -> Any:
+    """A field that is also a flag. A ``metavar`` that ends in ``...`` makes the flag repeatable.
+
+    ``more`` are its `Traits`, and pydantic's limits.
+    """
+    traits: Any = Traits(**{name: more.pop(name) for name in more.keys() & Traits._fields})
     value = {"default_factory" if callable(default) else "default": default}
-    return Field(**value, title=metavar, description=text, **limits)
+    return Field(**value, title=metavar, description=text, json_schema_extra={"traits": traits}, **more)
+
+
+def traits_of(field: Any) -> Traits:
+    return (getattr(field, "json_schema_extra", None) or {}).get("traits", Traits())
 
 
 def _items(value: Any) -> Any:

@@ -8,49 +8,18 @@ from typing import Any
 
 from rsbench.attacks.libraries.own import FROM_PYTHON, name_of
 from rsbench.config.axes import combinations_of, is_axis
-from rsbench.config.fields import GENERATED, plain
-from rsbench.config.settings import FOR_ONE_COMMAND, FOR_ONE_MODEL, Settings, checked_settings, read_settings_file
+from rsbench.config.fields import GENERATED, plain, traits_of
+from rsbench.config.settings import checked_settings, read_settings_file, settings_type, traits
 from rsbench.core.errors import InputError
 from rsbench.data.load import NAMES, data_name
 from rsbench.data.unlabelled import STAND_IN
-from rsbench.models.external.factory import is_file
+from rsbench.models.external.loaders import anchored
 from rsbench.storage.files import json_bytes, write_atomically
 from rsbench.storage.folder import FOLDER_FORMAT, STUDY, RunFolder
 from rsbench.storage.store import Store
 
 log = logging.getLogger(__name__)
 _SPLITS = {"split", "splits"}
-_STAGE_EPS = ("audit_eps", "uncertainty_eps", "certify_eps")
-_BELONGS_TO = {
-    "model": (*FOR_ONE_MODEL, "expect_clean", "claimed"),
-    "data": (
-        *("add_set", "ood", "validation", "classes", "samples", "resize", "crop", "interpolation", "expect_clean"),
-        *(
-            "target",
-            "text",
-            "ignore",
-            "keep",
-            "bit_depth",
-            "background",
-            "decimal",
-            "max_tokens",
-            "outliers",
-            "budget",
-            "pool",
-            "bounds",
-            "fixed",
-            "claimed",
-            "toward",
-            "corruptions",
-        ),
-    ),
-    "backbone": ("pretrained", "backbone_size"),
-    "norm": ("claimed", "eps", *_STAGE_EPS, "smoothing"),
-    "bounds": ("eps", *_STAGE_EPS, "claimed"),
-    "eps": (*_STAGE_EPS, "claimed"),
-    "limit": ("audit_limit", "uncertainty_limit", "certify_limit"),
-}
-_PATHS = ("data_root", "weights", "focal_sets", "classes", "samples", "cache", "competitor")
 
 
 class Request:
@@ -80,7 +49,8 @@ class Request:
         asked = from_file | flags
         source = asked.get("data", defaults.get("data", "digits"))
         self.folder = RunFolder(out or Path("runs") / (data_name(source) if isinstance(source, str) else STUDY), store)
-        self.folder.check_writable()
+        if self.folder.is_on_disk:
+            self.folder.check_writable()
         self.parent: Request | None = None
         """A grid that is to be remembered once this run of it is."""
         self.forgetful = False
@@ -91,9 +61,9 @@ class Request:
         # A line deleted from the settings file is forgotten, and so is one model's normalisation for another.
         dropped = set(asked) | (filed if config else set())
         dropped |= _SPLITS if asked.keys() & _SPLITS else set()
-        for owner, dependants in _BELONGS_TO.items():
-            if owner in asked and asked[owner] != remembered.get(owner, Settings.model_fields[owner].default):
-                dropped.update(dependants)
+        fields = settings_type().model_fields
+        changed = {name for name in asked.keys() & fields if asked[name] != remembered.get(name, fields[name].default)}
+        dropped |= {name for name, field in fields.items() if changed.intersection(traits_of(field).reset_by)}
         self.recalled = {name: value for name, value in remembered.items() if name not in dropped}
         self.explicit = self.recalled | asked
         self._from_file = (filed - dropped) | (set(from_file) - set(flags))
@@ -108,7 +78,7 @@ class Request:
         """With a text in place of each function, since settings are stored as JSON."""
         if isinstance(attacks, list | tuple):
             names = [self._named(attack) for attack in attacks]
-            for name in (name for name in self.functions if names.count(name) > 1):
+            if name := next((name for name in self.functions if names.count(name) > 1), None):
                 raise InputError(f"The attack {name.removeprefix(FROM_PYTHON)!r} is listed twice. Keep one.")
             return names
         if not callable(attacks):
@@ -124,7 +94,7 @@ class Request:
         if self.recalled:
             shown = ", ".join(f"{name}={_shown(value)}" for name, value in self.recalled.items())
             log.info("Remembered by %s (--forget drops them): %s", path, shown)
-        lasting = {name: value for name, value in self.explicit.items() if name not in FOR_ONE_COMMAND}
+        lasting = {name: value for name, value in self.explicit.items() if traits(name).is_remembered}
         memory = {"format": FOLDER_FORMAT, "settings": lasting, "from_file": sorted(self._from_file)}
         if (place := Path(os.path.relpath(store.root, path)).as_posix()) != "store":
             memory["store"] = place
@@ -155,29 +125,21 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     def absolute(path: str) -> str:
         return os.path.normpath((base / Path(path).expanduser()).absolute())
 
-    def model(spec: str) -> str:
-        file, _, factory = spec.rpartition(":")
-        if file == "hf" and (base / Path(factory).expanduser()).is_dir():
-            return f"hf:{absolute(factory)}"
-        if is_file(spec):
-            return absolute(spec)
-        return f"{absolute(file)}:{factory}" if file.endswith(".py") else spec
-
     def data(source: str) -> str:
         return absolute(source) if source not in (*NAMES, STAND_IN) and _is_path(source, base) else source
 
+    anchors: dict[str | None, Callable[[Any], Any]] = {
+        "file": lambda path: path if path in (None, GENERATED) else absolute(path),
+        "code": lambda spec: anchored(spec, absolute),
+        "data": data,
+    }
+
     def anchor(name: str, value: Any) -> Any:
-        if isinstance(value, list) and name in (*_PATHS, "model", "ood", "models", "attack", "score"):
+        if isinstance(value, list):
             return [anchor(name, part) for part in value]
         if name == "models":
-            return {key: anchor(key, part) for key, part in value.items()}
-        if name in ("model", "surrogate", "factory", "loss", "backbone", "attack", "score"):
-            return model(value)
-        if name in ("data", "validation", "ood", "outliers"):
-            return data(value)
-        return (
-            absolute(value) if name in _PATHS or (name == "corruptions" and value not in (None, GENERATED)) else value
-        )
+            return {key: anchor("model" if key == "factory" else key, part) for key, part in value.items()}
+        return anchors.get(traits(name).names, lambda value: value)(value)
 
     def spelled(name: str, value: Any) -> Any:
         dumped = checked_settings({name: value}).model_dump(mode="json", exclude_unset=True, exclude_none=True)

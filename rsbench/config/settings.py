@@ -9,35 +9,17 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from rsbench.attacks.context import AttackConfig
-from rsbench.attacks.threats import ThreatGrid, find_norm
-from rsbench.config.fields import Section, with_underscores
+from rsbench.config.fields import Section, Traits, traits_of, with_underscores
 from rsbench.config.sections import AllSections, ExternalModel, ExternalModelConfig, kind_of
 from rsbench.core.choices import Kind
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.grid import by_norm, for_norm, parse_grid
 from rsbench.models.backbones import check_fits
-from rsbench.models.external.factory import is_external
+from rsbench.models.external.loaders import is_users
+from rsbench.threats import ThreatGrid, find_norm
 
 _MAX_FILE_BYTES = 2**20
 FOR_ONE_MODEL = tuple(name for name in ExternalModel.model_fields if name != "expect_clean")
-_ONLY_FOR = {
-    "image": (
-        "pretrained",
-        "backbone_size",
-        "validation",
-        "resize",
-        "crop",
-        "bit_depth",
-        "background",
-        "interpolation",
-        "augment",
-        "extractor",
-        "corruptions",
-    ),
-    "table": ("ignore", "keep", "decimal"),
-}
-FOR_ONE_COMMAND = ("time_limit", "skip")
-"""Which no run folder remembers."""
 ADDED_SECTIONS: list[type[Section]] = []
 """Those that stages declare in their own files."""
 
@@ -51,6 +33,11 @@ class Settings(AllSections):
     def attack_config(self) -> AttackConfig:
         return AttackConfig(self.steps, self.queries, self.effort)
 
+    def recorded(self) -> dict[str, Any]:
+        """For the manifest: those that may decide a result."""
+        unrecorded = {name for name in type(self).model_fields if not traits(name).is_remembered}
+        return self.model_dump(mode="json", exclude={"data_root", "cache", *unrecorded})
+
     def grid(self, text: str | None = None) -> ThreatGrid:
         """That of ``text``, by default the run's own."""
         norm = find_norm(self.norm)
@@ -59,13 +46,17 @@ class Settings(AllSections):
             find_norm(name)
         texts = *(for_norm(one, self.norm) for one in given), "0" if self.text else norm.default_grid
         eps = parse_grid(next(one for one in texts if one is not None), norm.counts_pixels)
-        for why in filter(None, (norm.objection(float(value)) for value in reversed(eps) if not self.bounds)):
+        if not self.bounds and (why := norm.why_too_large(float(eps[-1]))):
             raise InputError(f"{why}.")
         return ThreatGrid(norm, eps)
 
 
 def settings_type() -> type[Settings]:
     return _extended(*ADDED_SECTIONS) if ADDED_SECTIONS else Settings
+
+
+def traits(name: str) -> Traits:
+    return traits_of(settings_type().model_fields.get(name))
 
 
 @cache
@@ -115,8 +106,8 @@ def check_kind(settings: Settings) -> None:
     if settings.text and not settings.target:
         raise InputError("--text also needs --target, the column that holds the classes.")
     lacks_target = not settings.target and settings.data.lower().endswith((".csv", ".tsv", ".gz"))
-    for name in (name for own, names in _ONLY_FOR.items() for name in names if own != kind and not lacks_target):
-        if getattr(settings, name) not in (Settings.model_fields[name].default, "none"):
+    for name, field in Settings.model_fields.items() if not lacks_target else ():
+        if traits_of(field).fits not in (None, kind) and getattr(settings, name) not in (field.default, "none"):
             raise InputError(f"--{name.replace('_', '-')} does not apply to {kind} data. Leave it out.")
     if settings.freeze_backbone and (kind != "image" or not settings.pretrained):
         raise InputError(
@@ -128,7 +119,5 @@ def check_kind(settings: Settings) -> None:
         )
     if settings.backbone and settings.target:
         check_fits(settings.backbone, kind)
-    if kind == "text" and (
-        settings.models or any(map(is_external, (*(settings.model or ()), settings.surrogate or "")))
-    ):
+    if kind == "text" and (settings.models or any(map(is_users, (*(settings.model or ()), settings.surrogate or "")))):
         raise InputError("A trained model of your own cannot take texts. Have rsbench train it with --competitor.")

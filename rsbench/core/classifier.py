@@ -40,8 +40,8 @@ def decide(log_probs: Tensor) -> Tensor:
     return torch.where(alone, classes, -1)
 
 
-def rival_margin(scores: Tensor, labels: Tensor) -> Tensor:
-    """[B]: the best rival's score less the true class's. From 0 up the answer is wrong; NaN stays NaN."""
+def margin_against(scores: Tensor, labels: Tensor) -> Tensor:
+    """[B]: the best other class's score less the true class's. From 0 up the answer is wrong; NaN stays NaN."""
     truth = labels[:, None]
     return scores.scatter(1, truth, -torch.inf).amax(1) - scores.gather(1, truth)[:, 0]
 

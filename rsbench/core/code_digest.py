@@ -25,12 +25,12 @@ from rsbench.core.errors import summary
 log = logging.getLogger(__name__)
 
 
-def source_digest(file: Any, search_path: bool = True) -> str:
+def source_digest(file: Any, further: list[str] | None = None) -> str:
     """Read from the code, to find also the user's modules that were loaded earlier or will be inside a function."""
     # A package that was installed with ``pip install -e`` need not be on the search path.
     packages = [Path(_file_of(name)) for name in [*sys.modules] if "." not in name]
     places = [*sys.path, *(str(one.parents[1]) for one in packages if one.name == "__init__.py")]
-    further = [place for place in dict.fromkeys(places) if search_path and not _is_installed(place)]
+    further = [place for place in dict.fromkeys(places) if not _is_installed(place)] if further is None else further
     finder = ModuleFinder([str(Path(file).absolute().parent), str(Path.cwd()), *further], excludes=["rsbench"])
     finder.run_script(file)
     files = [getattr(found, "__file__", None) for found in finder.modules.values()]

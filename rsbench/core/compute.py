@@ -148,3 +148,7 @@ class Batcher:
             parts.append(self.retry(next_part))
             done += self.size_for(columns[0])
         return parts[0] if len(parts) == 1 else tuple(torch.cat(pieces) for pieces in zip(*parts, strict=True))
+
+
+def batcher_for(size: int | None, device: torch.device) -> Batcher:
+    return Batcher(size or default_batch_size(device), stretches=not size)

@@ -29,7 +29,7 @@ def load_module(where: str, flag: str) -> ModuleType:
     if is_file and not Path(where).is_file():
         raise InputError(f"The {flag} file {where} does not exist. Check the path in --{flag}.")
     packages = _packages_around(Path(where).absolute()) if is_file else []
-    folders = [Path(where).absolute().parent] * is_file + [Path.cwd(), *(top.parent for top in packages[:1])]
+    folders = ([Path(where).absolute().parent] if is_file else []) + [Path.cwd(), *(top.parent for top in packages[:1])]
     with importing_from(folders), users_code(f"Importing {where}"), seeded(0):
         return _run_file(Path(where), packages) if is_file else importlib.import_module(where)
 

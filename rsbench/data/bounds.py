@@ -42,12 +42,12 @@ def _named(dataset: Dataset, fixed: tuple[str, ...]) -> set[int]:
     """By a table's column names; else by their places, from 0, in the flattened input."""
     if dataset.features:
         constant = dataset.scale.constant if dataset.scale else []  # which are left out, and so never move
-        for name in set(fixed) - {*dataset.features, *constant}:
-            raise unknown("column in --fixed", name, dataset.features)
+        if strange := sorted(set(fixed) - {*dataset.features, *constant}):
+            raise unknown("column in --fixed", strange[0], dataset.features)
         return {place for place, name in enumerate(dataset.features) if name in fixed}
     count = math.prod(dataset.shape)
-    for name in (name for name in fixed if not (name.isdecimal() and int(name) < count)):
-        raise InputError(f"--fixed takes the numbers of features, from 0 to {count - 1}, not {name!r}.")
+    if strange := [name for name in fixed if not (name.isdecimal() and int(name) < count)]:
+        raise InputError(f"--fixed takes the numbers of features, from 0 to {count - 1}, not {strange[0]!r}.")
     return set(map(int, fixed))
 
 
@@ -83,4 +83,4 @@ def _check_inside(dataset: Dataset, low: Tensor, high: Tensor, frozen: set[int])
 def _called(dataset: Dataset, places: Tensor) -> str:
     found = places.flatten().tolist()
     names = [repr(dataset.features[k]) if dataset.features else f"feature {k}" for k in found[:_LISTED]]
-    return ", ".join(names) + f" and {len(found) - _LISTED} more" * (len(found) > _LISTED)
+    return ", ".join(names) + (f" and {len(found) - _LISTED} more" if len(found) > _LISTED else "")

@@ -46,7 +46,7 @@ class CsvFile:
         return np.stack([own._numbers(column) for column in columns], axis=1)
 
     def _refuse(self, column: str, wrong: pd.Series, why: str) -> InputError:
-        row, more = wrong.idxmax(), f" (and {wrong.sum() - 1} more rows)" * int(wrong.sum() > 1)
+        row, more = wrong.idxmax(), (f" (and {wrong.sum() - 1} more rows)" if wrong.sum() > 1 else "")
         cell = self.cells.at[row, column][:40]
         return InputError(f"{self.path.name}, row {row}{more}, column {column!r}: {cell!r} {why}")
 

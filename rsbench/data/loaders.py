@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
 
 from rsbench.core.errors import InputError
 from rsbench.core.seeds import seeded
@@ -23,7 +23,7 @@ _BATCH = 32
 _PART_BYTES = 2**24
 _INPUT_KEYS = ("pixel_values", "x", "image", "images", "img", "input", "inputs", "data")
 _LABEL_KEYS = ("y", "label", "labels", "target")
-_FEWEST_TO_JUDGE, _MOST_SAMPLES = 32, 10**6
+_JUDGED_SAMPLES, _JUDGED_BYTES, _MOST_SAMPLES = 50_000, 2**28, 10**6
 
 
 def is_loader(source: Any) -> bool:
@@ -33,9 +33,9 @@ def is_loader(source: Any) -> bool:
 def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None, labelled: bool = True) -> Split:
     """The samples in the order in which they come. ``folder`` must outlive the split.
 
-    It stops soon after the ``limit``, unless the samples so far are sorted by class.
+    Unless the loader shuffles, it reads past the ``limit`` to see whether the classes are in order; if so, to the end.
     """
-    enough, is_sorted = limit and max(limit, _FEWEST_TO_JUDGE), False
+    is_judged, is_sorted = not labelled or isinstance(getattr(source, "sampler", None), RandomSampler), False
     labels: list[int] = []  # small tensors would pin the freed batches between them in memory
     waiting: list[Tensor] = []
     starts, shape, is_bytes, count = [0], None, True, 0
@@ -56,10 +56,15 @@ def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None, labe
             labels += y.tolist()
             if len(waiting) * x.nbytes >= _PART_BYTES:
                 write()
-            if enough and count >= enough and not is_sorted:
-                is_sorted = labelled and (len(set(labels)) == 1 or is_grouped(np.array(labels)))
-                if not is_sorted:
-                    break
+            if (
+                limit
+                and count >= limit
+                and not is_judged
+                and (count >= _JUDGED_SAMPLES or count * x[0].nbytes >= _JUDGED_BYTES)
+            ):
+                is_judged, is_sorted = True, len(set(labels)) == 1 or is_grouped(np.array(labels))
+            if limit and count >= limit and is_judged and not is_sorted:
+                break
             if is_sorted and (count > _MOST_SAMPLES or count * x[0].nbytes > MAX_SPLIT_BYTES):
                 raise InputError("The loader is sorted by class, and is too long to draw from. Give it shuffle=True.")
     if not count:
@@ -82,12 +87,15 @@ def with_every_sample(source: Any) -> Any:
     """A loader that was made for training may skip samples, or draw some twice."""
     if not isinstance(source, DataLoader):
         return source
-    batches: Any = source.batch_sampler
-    if getattr(getattr(batches, "sampler", source.sampler), "replacement", False):
-        raise InputError("The loader draws its samples with replacement, so it is no test set. Pass its dataset.")
+    batches: Any = source.sampler if source.batch_sampler is None else source.batch_sampler
+    draws = getattr(batches, "sampler", source.sampler)
+    if getattr(draws, "replacement", False) or (
+        isinstance(draws, RandomSampler) and len(draws) > len(draws.data_source)
+    ):
+        raise InputError("The loader draws some samples twice, as with replacement. Pass its dataset.")
     if not (source.drop_last or getattr(batches, "drop_last", False)):
         return source
-    if type(source) is not DataLoader or type(batches) is not BatchSampler:
+    if type(source) is not DataLoader or type(source.batch_sampler) is not BatchSampler:
         raise InputError("The loader drops its last samples. Give it drop_last=False.")
     sampler: dict[str, Any] = {} if isinstance(source.dataset, IterableDataset) else {"sampler": batches.sampler}
     same = {name: getattr(source, name) for name in ("collate_fn", "num_workers", "worker_init_fn", "generator")}

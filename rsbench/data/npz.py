@@ -135,7 +135,7 @@ def _split(
         return _inputs(array, name, has_bounds, values)
 
     split = make_split(labels, lambda rows: images()[0][rows].contiguous())
-    return replace(split, given=lambda rows: images()[1][rows])
+    return replace(split, given=lambda rows: None if images()[1] is None else images()[1][rows])
 
 
 def _class_names(path: Path, member: zipfile.ZipInfo, splits: dict[str, Split]) -> tuple[str, ...]:

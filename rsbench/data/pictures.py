@@ -68,7 +68,7 @@ def resized_and_cropped(
         return functional.center_crop(image, [height, width])
 
     sides = resize and ("×".join(map(str, resize)) if len(resize) > 1 else f"{resize[0]} on the shorter side")
-    words = [f"resized to {sides} ({method.value})"] * bool(resize) + [f"cropped to the central {height}×{width}"]
+    words = ([f"resized to {sides} ({method.value})"] if resize else []) + [f"cropped to the central {height}×{width}"]
     return Framing(" and ".join(words), (height, width), apply)
 
 
@@ -102,29 +102,42 @@ def _has_16_bits(image: Image.Image) -> bool:
 def survey(files: Sequence[str | Path], bit_depth: int | None) -> Survey:
     """Reads headers, and the pixels of PNG files, after which an orientation may come."""
     sizes: Counter[tuple[int, int]] = Counter()
-    channels, deep = 1, []
+    channels, deep, deep_colours = 1, [], []
     for file in map(Path, files[:: -(-len(files) // _SURVEYED)]):
         with _opened(file) as image:
+            if _has_16_bits(image):
+                deep.append(file)
+            elif ";16" in str([tile[3] for tile in getattr(image, "tile", ())]):  # gone once the pixels are read
+                deep_colours.append(file)
             # A TIFF's size is turned already.
             may_be_tagged = image.format == "PNG" or (image.format != "TIFF" and _METADATA & image.info.keys())
             sideways = may_be_tagged and image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
             sizes[(image.width, image.height) if sideways else (image.height, image.width)] += 1
             if image.mode == "P" or Image.getmodebase(image.mode) != "L":
                 channels = 3
-            if _has_16_bits(image):
-                deep.append(file)
     if deep and not bit_depth and (top := max(map(_brightest, deep[:: len(deep) // _DECODED + 1]))) < _DARK:
         raise InputError(
             f"16-bit images, such as {deep[0]}, reach only {top} of 65535, so they would be read as nearly black. Say "
             f"how many bits they use, such as --bit-depth {max(8, top.bit_length())}; 16 reads them as they are."
         )
+    if deep_colours and bit_depth != 16 and (bit_depth or not _reach(deep_colours, _DARK // 256)):
+        raise InputError(
+            f"Of colour images with 16 bits, such as {deep_colours[0]}, only the upper 8 can be read, and these would "
+            "be nearly black. Rescale them to the full range, or give --bit-depth 16 to read them as they are."
+        )
+    if not _reach(files, 2) and _reach(files, 1):
+        raise InputError(f"Images such as {files[0]} reach only 1 of 255. Save them with 255 for white.")
     size, count = sizes.most_common(1)[0]
     return Survey(channels, size, 1 - count / sizes.total())
 
 
+def _reach(files: Sequence[str | Path], value: int) -> bool:
+    return any(_brightest(Path(file)) >= value for file in files[:: len(files) // _DECODED + 1])
+
+
 def _brightest(file: Path) -> int:
     with _opened(file) as image:
-        return int(np.asarray(image).max())
+        return int(np.asarray(image.convert("RGB") if image.mode in ("1", "P") else image).max())
 
 
 def _as_8_bits(image: Image.Image, bits: int, file: str | Path) -> Image.Image:

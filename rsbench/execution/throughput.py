@@ -13,11 +13,11 @@ from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import EOT_DRAWS, ModelOracle, Response
-from rsbench.attacks.threats import ThreatGrid
-from rsbench.core.classifier import rival_margin
+from rsbench.core.classifier import margin_against
 from rsbench.core.compute import Batcher, full_precision
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Split, as_pixels
+from rsbench.threats import ThreatGrid
 
 _COPIES = 12  # of a shard's pixels, which an attack holds at once
 _LONG_ENOUGH = 0.15  # seconds, for one batch
@@ -117,7 +117,7 @@ def measure_throughput(
     at_first = right
     if is_trained and grid:
         slope = (gradient * grid.around(x[:count]).steepest(gradient, x[:count])).flatten(1).sum(1)
-        distance = (-rival_margin(scores, labels[:count]) / slope).nan_to_num(0.0).cpu()
+        distance = (-margin_against(scores, labels[:count]) / slope).nan_to_num(0.0).cpu()
         right = float((margin < 0).float().mean())
         shares = (distance[:, None] > torch.tensor([*map(float, grid.eps)])).float().mean(0)
         unbroken, at_first = float(shares.mean()), float(shares[0])

@@ -1,4 +1,4 @@
-"""Units of work that can run anywhere, in waves: each needs only what earlier waves have stored."""
+"""Units of work that can run anywhere, in batches: each needs only what earlier batches have stored."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -27,34 +27,34 @@ class Unit:
     """Of the work that is still to do."""
 
 
-def waves(units: Iterable[Unit]) -> list[list[Unit]]:
+def batches(units: Iterable[Unit]) -> list[list[Unit]]:
     """These units and all that they need."""
     found: dict[int, list[Unit]] = {}
 
     @cache
     def depth(unit: Unit) -> int:
-        found.setdefault(wave := max((depth(need) + 1 for need in unit.needs), default=0), []).append(unit)
-        return wave
+        found.setdefault(batch := max((depth(need) + 1 for need in unit.needs), default=0), []).append(unit)
+        return batch
 
-    return [found[wave] for wave in range(max(map(depth, units), default=-1) + 1)]
+    return [found[batch] for batch in range(max(map(depth, units), default=-1) + 1)]
 
 
 def dispatch(units: Iterable[Unit], job: Callable[[str], Any], executor: Local | Slurm) -> Any:
     """Runs ``job(label)`` for each unit that is not stored. The last job, `TABLES`, gives the result."""
     failed: dict[Unit, JobResult] = {}
     held_up: set[Unit] = set()
-    for wave in (*waves(units), None):
-        if wave is None and failed:
+    for batch in (*batches(units), None):
+        if batch is None and failed:
             break
-        wave = wave or [Unit(TABLES, tuple)]
-        held_up |= {unit for unit in wave if any(need in failed or need in held_up for need in unit.needs)}
-        if ready := [unit for unit in wave if unit not in held_up and not unit.is_stored()]:
+        batch = batch or [Unit(TABLES, tuple)]
+        held_up |= {unit for unit in batch if any(need in failed or need in held_up for need in unit.needs)}
+        if ready := [unit for unit in batch if unit not in held_up and not unit.is_stored()]:
             log.info("Jobs to run: %d (%s).", len(ready), ", ".join({unit.label.split()[0]: 0 for unit in ready}))
             results = executor.run([partial(job, unit.label) for unit in ready])
             failed |= {unit: result for unit, result in zip(ready, results, strict=True) if result.error}
     if not failed:
         return results[0].value
     lines = [f"- {unit.label}: {result.error.rstrip('.')}. Its log is {result.log}" for unit, result in failed.items()]
-    rest = f"{len(held_up)} more needed them and did not run. " * bool(held_up)
+    rest = f"{len(held_up)} more needed them and did not run. " if held_up else ""
     kind = InputError if all(result.is_bad_input for result in failed.values()) else JobsFailed
     raise kind("\n".join(["These jobs failed:", *lines, f"{rest}All other work is kept: run again to resume."]))

@@ -17,9 +17,9 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.gradient import PUBLISHED_STEPS
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.square import FROM_A_START
-from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.compute import Batcher
 from rsbench.core.seeds import make_generator
+from rsbench.threats import ThreatGrid
 
 Change = Literal["loss", "scores", "gradient", "skips", "draws", "one draw", "smoothing", "search", "alone"]
 """An exact loss; the repair's class scores, its gradient, or what it leaves out; many draws, or one; a mean over
@@ -89,7 +89,7 @@ class Ablation:
         oracle = replace(oracle, batcher=Batcher(1)) if "alone" in changes else oracle
         loss = losses.log_odds if is_exact else losses.own_loss if is_own else losses.cross_entropy
         count = PUBLISHED_STEPS if is_own else self.config.steps
-        context = replace(context, oracle=oracle, holds_back=oracle.model.random)
+        context = replace(context, oracle=oracle, defer_marginal=oracle.model.random)
         levels, last = torch.zeros_like(context.rows), start.clone()
         steps = [(loss, 2.5 / count)] * count
         context.ascend(context.rows, levels, start, steps, lambda rows, points, _: last.index_copy_(0, rows, points))

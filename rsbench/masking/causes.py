@@ -57,7 +57,7 @@ def _specific(evidence: Evidence, ablation: Ablation) -> Iterator[tuple[float, C
     # Any confident network rounds its probabilities to 1. That is to blame only if an exact loss closes the gap.
     elif share < _SHOWS <= rounded[missed].mean() and ablation.closes("loss") >= _CLOSES_IF_CONFIDENT:
         saturated, share = saturated | rounded, ablation.closes("loss")
-    plateau = f"; as ε grows {attacked.attack} levels off at {attacked.plateau:.1%}" * bool(attacked.plateau)
+    plateau = f"; as ε grows {attacked.attack} levels off at {attacked.plateau:.1%}" if attacked.plateau else ""
     words = f"they are flat {_seen(evidence, saturated)}{plateau}"
     yield share, Cause("saturated outputs", words, "attack the margin of the scores before they are scaled or squashed")
 

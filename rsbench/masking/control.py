@@ -11,7 +11,7 @@ from rsbench.attacks.losses import log_odds
 from rsbench.attacks.oracle import Response
 from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.select_repair import with_repair
-from rsbench.core.classifier import rival_margin
+from rsbench.core.classifier import margin_against
 
 
 def _pgd_repaired(context: AttackContext) -> None:
@@ -19,7 +19,7 @@ def _pgd_repaired(context: AttackContext) -> None:
     turned = torch.zeros_like(context.labels, dtype=torch.bool)
 
     def see(rows: Tensor, points: Tensor, response: Response) -> None:
-        turned[rows] |= rival_margin(response.scores, context.labels[rows]) > 0
+        turned[rows] |= margin_against(response.scores, context.labels[rows]) > 0
 
     pgd(with_repair(context), log_odds, see)
     context.counter.flag("scores_only", context.rows, turned & (context.judge.level == len(context.grid)))

@@ -17,14 +17,14 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.oracle import ModelOracle
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.select_repair import Selection, select_repairs
-from rsbench.attacks.threats import ThreatGrid
-from rsbench.core.classifier import rival_margin
+from rsbench.core.classifier import margin_against
 from rsbench.core.compute import full_precision, is_out_of_memory
 from rsbench.core.errors import summary
 from rsbench.masking.ablation import Ablation
 from rsbench.masking.evidence import Attacked, Path, Planted, Symptoms
 from rsbench.masking.planting import planted_test
 from rsbench.masking.symptoms import symptoms_of
+from rsbench.threats import ThreatGrid
 
 PATHS = 8
 _POINTS = 41
@@ -78,7 +78,7 @@ class Examiner:
 
     def path(self, x: Tensor, labels: Tensor) -> Path:
         """Breaks these images again, since the store keeps few examples unless it is asked to."""
-        schedule = replace(SCHEDULES["quick"], budget=0)
+        schedule = replace(SCHEDULES["quick"], max_passes=0)
         attack = Attack("adaptive", partial(adaptive, schedule=schedule, selection=Selection((self._repair,))))
         arguments = x, labels, self.grid, self.config, self.generator, None, self.counter.count
         result = run_attack(attack, self.deployed, *arguments)
@@ -92,7 +92,7 @@ class Examiner:
         def measure(points: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
             raw = model(points, draws)
             loss = model.loss(raw, truth) if own else -model.log_probs(raw).gather(1, truth[:, None])[:, 0]
-            return loss, rival_margin(model.class_scores(raw), truth)
+            return loss, margin_against(model.class_scores(raw), truth)
 
         with full_precision(x.device), torch.no_grad():
             points = torch.stack([x.lerp(ends, share) for share in np.linspace(0, 1, _POINTS).tolist()], dim=1)

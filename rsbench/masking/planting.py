@@ -19,9 +19,9 @@ from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.repair.calls import with_gradient_of
 from rsbench.attacks.repair.proposals import propose
 from rsbench.attacks.repair.taps import Tap, Taps
-from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.classifier import Classifier, WithReadout
 from rsbench.masking.evidence import Planted
+from rsbench.threats import ThreatGrid
 
 IMAGES = 20
 _CORNERS = 256  # random ones: the last is planted, and the readout learns to ignore the others

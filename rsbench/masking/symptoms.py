@@ -12,8 +12,8 @@ from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.roughness import SMALL_STEP, slope_error
 from rsbench.attacks.select_repair import Selection, unless_it_fails
-from rsbench.attacks.threats import Threat
-from rsbench.core.classifier import rival_margin
+from rsbench.core.classifier import margin_against
+from rsbench.threats import Ball
 
 _ROUNDS_TO_ONE = -16.6  # log 2^-24: a margin below this leaves a float32 probability of exactly 1
 _STILL = 1e-6  # a few float32 roundings of a value near 1
@@ -21,7 +21,7 @@ _AMPLIFIED = 2.0
 _BENT = 0.01
 
 
-def symptoms_of(oracle: ModelOracle, selection: Selection, threat: Threat, attack: str) -> dict[str, Tensor]:
+def symptoms_of(oracle: ModelOracle, selection: Selection, threat: Ball, attack: str) -> dict[str, Tensor]:
     """The fields of `Symptoms` for all the oracle's rows, under ``pgd`` or ``pgd-own``."""
     labels, draws, own = oracle.labels, oracle.fresh_draws(1), attack == "pgd-own"
     rows = torch.arange(len(labels), device=labels.device)
@@ -54,9 +54,9 @@ def symptoms_of(oracle: ModelOracle, selection: Selection, threat: Threat, attac
     if repair.scores:
         further = query(Repair(), None, threat.step(x, repaired.gradient, SMALL_STEP))
         pinned = (further.scores - plain.scores).gather(1, labels[:, None])[:, 0].abs() <= _STILL
-        gain = rival_margin(plain.scores, labels) / rival_margin(repaired.scores, labels)
+        gain = margin_against(plain.scores, labels) / margin_against(repaired.scores, labels)
         typical = gain.nanmedian()
-        # Log-probabilities are pinned at 0 too, but their rivals keep the whole margin.
+        # Log-probabilities are pinned at 0 too, but their other classes keep the whole margin.
         logarithms = not oracle.model.gives_probabilities and plain.scores.logsumexp(1).abs().median() < _BENT
         bent = not logarithms and bool((gain / typical - 1).abs().nanmedian() > _BENT)
         flattened = dead | (pinned & bent) | (rounded & (typical > _AMPLIFIED))

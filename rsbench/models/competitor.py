@@ -66,7 +66,7 @@ class Competitor(Classifier):
     def __init__(self, blueprint: Blueprint, options: Any) -> None:
         super().__init__()
         self.n_classes = blueprint.n_classes
-        self.options = options
+        self.blueprint, self.options = blueprint, options
         self.differentiable = blueprint.kind != "text"
         self.trusted_gradients = not self.file
 
@@ -78,7 +78,7 @@ class Competitor(Classifier):
         ]
 
     @classmethod
-    def obstacle(cls, kind: Kind, options: Any) -> str:
+    def why_unsupported(cls, kind: Kind, options: Any) -> str:
         """Why it cannot be trained on this kind of data, if it cannot."""
         return ""
 

@@ -60,7 +60,7 @@ class Study:
         cells = rows.assign(cell=[*map(with_spread, 100 * rows["mean"], 100 * rows["std"])]).sort_index()
         table = cells.pivot_table("cell", [*self.axes, "model"], "title", "first", sort=False)
         table = table[rows["title"].unique()].rename_axis(columns=None)
-        over = f"; mean ± standard deviation of {rows['runs'].max()} runs" * int(rows["runs"].max() > 1)
+        over = f"; mean ± standard deviation of {rows['runs'].max()} runs" if rows["runs"].max() > 1 else ""
         over = over.replace(" of ", " of up to ") if rows["runs"].nunique() > 1 else over
         alarms = [
             f"- {', '.join(row[key] for key in (*self.axes, 'model'))}: {row['metric']} in "

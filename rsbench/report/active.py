@@ -43,7 +43,7 @@ class Active:
         several = self.active["seed"].nunique() > 1
         parts = [
             f"Accuracy in % by the number of labels, and the labels needed; {self.title}"
-            + "\nMean ± standard deviation over the seeds, and the median of the labels needed" * several,
+            + ("\nMean ± standard deviation over the seeds, and the median of the labels needed" if several else ""),
             table.rename_axis(index=[None, None], columns=None).to_string(),
         ]
         if len(self.pseudo_labels):
@@ -89,5 +89,5 @@ def active_figures(result: Active) -> dict[str, bytes]:
             axis.set(title=model, xlabel="labels")
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=3 + columns)
         figure.supylabel("accuracy (%)", fontsize=9)
-        figure.suptitle(result.title + "; bands span the seeds" * (result.active["seed"].nunique() > 1))
+        figure.suptitle(result.title + ("; bands span the seeds" if result.active["seed"].nunique() > 1 else ""))
         return png_and_pdf(figure, "active")

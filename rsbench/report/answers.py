@@ -71,7 +71,7 @@ def in_words(table: pd.DataFrame) -> str:
     scores = table.columns.difference([*others, "belief", "plausibility", "sets"], sort=False)
     for row in table.to_dict("records"):
         if row["file"] != last:
-            lines += [""] * bool(lines) + [last := row["file"]]
+            lines += ([""] if lines else []) + [last := row["file"]]
         who = row["model"] + (f" (seed {row['seed']})" if table["seed"].nunique() > 1 else "")
         verdict = "no threshold to accept it by"
         if row["decided_by"] == _OWN_RULE:

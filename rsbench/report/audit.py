@@ -77,7 +77,9 @@ def result_sentence(row: Any) -> str:
     setting = f"{NORM_NAMES[row.norm]} ε = {eps_label(row.eps)}, {row.n} samples"
     proved = getattr(row, CERTIFIED, 0)
     bound = f" For these samples it is proved to be {'exactly' if proved == row.corrected_accuracy else 'at least'}"
-    return f"{found} ({setting}; 95% interval {low:.1%} to {high:.1%})." + f"{bound} {proved:.1%}." * bool(proved > 0)
+    return f"{found} ({setting}; 95% interval {low:.1%} to {high:.1%})." + (
+        f"{bound} {proved:.1%}." if proved > 0 else ""
+    )
 
 
 def _line(title: str, text: str) -> str:

@@ -67,7 +67,9 @@ def brackets(certified: pd.DataFrame) -> tuple[str, pd.DataFrame]:
     table = pd.Series([*map(bracket_text, shares["low"], shares["high"])], shares.index).unstack("eps")
     caption = f"Robust accuracy in % on {first['n']} test samples, by {NORM_NAMES[first['norm']]} ε: from what is "
     caption += "proved to what no attack broke. One figure alone is exact."
-    return caption + " Means over the seeds." * (certified["seed"].nunique() > 1), table.rename(columns=eps_title)
+    return caption + (" Means over the seeds." if certified["seed"].nunique() > 1 else ""), table.rename(
+        columns=eps_title
+    )
 
 
 def tabulate_certified(

@@ -106,7 +106,7 @@ def worst_case_figure(accuracy: pd.DataFrame, clean: pd.DataFrame) -> Iterator["
     with canvas(5.2, 3.4) as figure:
         axis, grid = figure.subplots(), sorted(worst["eps"].unique())
         lines = [_curve(axis, means.loc[model], place, bold=False) for place, model in enumerate(notes.index)]
-        names = [display_name(model) + f" ({note})" * bool(note) for model, note in notes.items()]
+        names = [display_name(model) + (f" ({note})" if note else "") for model, note in notes.items()]
         figure.legend(lines, names, loc="outside right upper")
         axis.set(ylim=(-3, 103), xlabel=f"{NORM_NAMES[worst['norm'].iloc[0]]} ε", ylabel="worst-case accuracy (%)")
         if len(grid) <= _LABELLED_EPS and "/" in eps_label(grid[-1]):

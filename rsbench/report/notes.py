@@ -62,7 +62,7 @@ def repair_note(seeds: Sequence[Record]) -> str:
     """What ``adaptive`` followed in place of the model's own outputs and gradients, if anything."""
     runs = [record.attacks["adaptive"].flags for record in seeds if "adaptive" in record.attacks]
     used = [words for remedy, words in REMEDIES.items() if any(flags.get(remedy) for flags in runs)]
-    sentences = [f"adaptive used {', and '.join(used)}. The unchanged model judged."] * bool(used)
+    sentences = [f"adaptive used {', and '.join(used)}. The unchanged model judged."] if used else []
     if any(flags.get("no_gradient") for flags in runs):
         sentences.append(
             "No gradient was found for most samples, so only black-box attacks test them: the truth may be far lower."
@@ -154,7 +154,7 @@ def unfinished(seeds: Sequence[Record]) -> Iterator[str]:
     late = max(sum(found.flags.get("broken_late", 0) for found in record.attacks.values()) for record in seeds)
     if late > max(1, STILL_FALLING * len(seeds[0].labels)):
         yield (
-            f"adaptive was still breaking samples when its budget ran out ({late} in its last turns), so the true "
+            f"adaptive was still breaking samples when its budget ran out ({late} in its last rounds), so the true "
             "accuracy is probably lower. A higher --effort gives it more."
         )
     if count := max(sum(found.flags.get("untried_rivals", 0) for found in one.attacks.values()) for one in seeds):

@@ -38,11 +38,13 @@ class Regression:
     @property
     def title(self) -> str:
         splits = self.regression["split"].nunique()
-        return self.regression["dataset"].iloc[0] + f", mean ± standard error of {splits} splits" * (splits > 1)
+        return self.regression["dataset"].iloc[0] + (
+            f", mean ± standard error of {splits} splits" if splits > 1 else ""
+        )
 
     def __repr__(self) -> str:
         cells = self.means.apply(
-            lambda row: f"{row['mean']:.4g}" + f" ± {row['sem']:.2g}" * pd.notna(row["sem"]), axis=1
+            lambda row: f"{row['mean']:.4g}" + (f" ± {row['sem']:.2g}" if pd.notna(row["sem"]) else ""), axis=1
         )
         clean = cells.xs(0.0, level="eps").unstack("metric")[[*_PRINTED]]
         parts = [f"{self.title}, in the target's units", clean.rename_axis(index=None, columns=None).to_string()]

@@ -123,7 +123,7 @@ class Results:
         table = by_eps(self.accuracy[self.accuracy["attack"] == WORST_CASE], ["model"], "accuracy")
         table = table.rename(columns=eps_title).assign(**bracket_column(self.accuracy))
         notes = self.clean.groupby("model")["note"].max()
-        table.index = [display_name(name) + f" ({notes[name]})" * bool(notes[name]) for name in table.index]
+        table.index = [display_name(name) + (f" ({notes[name]})" if notes[name] else "") for name in table.index]
         return latex_table(Table("worst_case", "", ["Model", *table], cells(table)))
 
     def files(self) -> dict[str, bytes]:
@@ -145,8 +145,10 @@ class Results:
         table = table.iloc[np.lexsort([self.comparison["attack"].map(attack_order), names.factorize()[0]])]
         notes = bullets(self.notes)
         kinds = self.comparison.query("seeds > 1").groupby(["seeds", "spread"])["model"].unique()
-        over = [f"{n} {kind}" + f" ({', '.join(models)})" * (len(kinds) > 1) for (n, kind), models in kinds.items()]
-        spread = f"\nMean ± standard deviation over {' or '.join(over)}" * bool(over)
+        over = [
+            f"{n} {kind}" + (f" ({', '.join(models)})" if len(kinds) > 1 else "") for (n, kind), models in kinds.items()
+        ]
+        spread = f"\nMean ± standard deviation over {' or '.join(over)}" if over else ""
         parts = [title + spread, table.rename_axis([None, None]).to_string()]
         if len(self.rejection):
             outcomes = outcome_shares(self.rejection).rename(columns=eps_label).rename_axis([None, None])
@@ -177,11 +179,10 @@ def with_claim(results: Results, claimed: float | None) -> Results:
     table = _at_the_top(results.accuracy)[["model", "seed", "norm", "eps", "n", "accuracy", "ci_low", "ci_high"]]
     table = table.assign(claimed=claimed, verdict=np.where(table["ci_high"] < claimed, "refuted", "not refuted"))
     notes = [
-        f"{row.model}{f' (seed {row.seed})' * (table['seed'].nunique() > 1)}: the claim of {claimed:.1%} at "
+        f"{row.model}{f' (seed {row.seed})' if table['seed'].nunique() > 1 else ''}: the claim of {claimed:.1%} at "
         f"ε = {eps_label(row.eps)} is {row.verdict}. The worst case is {row.accuracy:.1%} (95% interval "
         f"{row.ci_low:.1%} to {row.ci_high:.1%}, {row.n} samples)."
-        + " An attack can only refute a claim, never confirm it."
-        * (row.verdict != "refuted")
+        + (" An attack can only refute a claim, never confirm it." if row.verdict != "refuted" else "")
         for row in table.itertuples()
     ]
     return replace(results, claim=table.reset_index(drop=True), notes=(*results.notes, *notes))

@@ -38,7 +38,9 @@ def summary(
         each = headline(ood[ood["eps"] == 0]).groupby(["model", "seed"])[["auroc"]].mean()
         table["OoD AUROC"] = over_seeds(each, ["model"], "auroc")
         caption += (
-            " The AUROC is of clean samples" + ", and a mean over the OoD sets" * (ood["ood"].nunique() > 1) + "."
+            " The AUROC is of clean samples"
+            + (", and a mean over the OoD sets" if ood["ood"].nunique() > 1 else "")
+            + "."
         )
     if (notes := clean.groupby("model")["note"].max()).any():
         table["Note"] = notes

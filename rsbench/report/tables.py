@@ -13,8 +13,8 @@ import pandas as pd
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.attacks.registry import ATTACKS
 from rsbench.attacks.targeted import is_targeted
-from rsbench.attacks.threats import NORMS
 from rsbench.core.errors import InputError, summary
+from rsbench.threats import NORMS
 
 COLLAPSED, CERTIFIED = "collapsed", "certified_accuracy"
 NORM_NAMES = {name: norm.symbol for name, norm in NORMS.items()}
@@ -36,7 +36,7 @@ def bullets(notes: Sequence[str]) -> list[str]:
     for note in dict.fromkeys(notes):
         who, colon, sentence = note.partition(": ")
         is_named = colon and " " not in who
-        said.setdefault(sentence if is_named else note, []).extend([who] * bool(is_named))
+        said.setdefault(sentence if is_named else note, []).extend([who] if is_named else [])
     lines = (f"{', '.join(names)}: {sentence}" if names else sentence for sentence, names in said.items())
     return [textwrap.fill(line, WIDTH, initial_indent="- ", subsequent_indent="  ") for line in lines]
 
@@ -52,7 +52,7 @@ def eps_label(eps: Any) -> str:
 
 
 def with_spread(mean: float, spread: float, digits: int = 1, sign: str = "±") -> str:
-    return f"{mean:.{digits}f}" + f"{sign}{spread:.{digits}f}" * pd.notna(spread)
+    return f"{mean:.{digits}f}" + (f"{sign}{spread:.{digits}f}" if pd.notna(spread) else "")
 
 
 def decimal(eps: float) -> str:

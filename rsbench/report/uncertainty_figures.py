@@ -11,7 +11,8 @@ from rsbench.report.tables import NORM_NAMES
 from rsbench.report.uncertainty_text import Uncertainty
 from rsbench.uq import metrics
 from rsbench.uq.record import ScoreRecord
-from rsbench.uq.scores import KNOWN, SIGNED
+from rsbench.uq.scores import KNOWN, SIGNED, needing
+from rsbench.uq.scores.base import GRADIENT
 
 _COLUMNS = 4
 _DASHES = ("-", "--", ":", "-.")
@@ -57,7 +58,7 @@ def _colour(score: str) -> str:
     """The same in every figure. A user's score has one of ten further colours, by its name."""
     others = ("teal", "gold", "navy", "lime", "maroon", "indigo", "tan", "magenta", "darkgreen", "salmon")
     known = [*(f"C{k}" for k in range(10)), "black"]
-    return known[KNOWN.index(score)] if score in KNOWN else others[sum(score.encode()) % len(others)]
+    return known[KNOWN.index(score)] if score in KNOWN[: len(known)] else others[sum(score.encode()) % len(others)]
 
 
 def _line(axis: Any, x: Any, y: Any, score: str, dash: int = 0) -> None:
@@ -132,7 +133,7 @@ def _histograms(firsts: Sequence[ScoreRecord], title: str) -> dict[str, bytes]:
 
 
 def _histogram(axis: Any, score: str, groups: Sequence[np.ndarray]) -> list[Any]:
-    in_logs = score in KNOWN and score not in (*SIGNED, "odin")
+    in_logs = score in KNOWN and score not in (*SIGNED, *needing(GRADIENT, KNOWN))
     groups = [(np.log10(values.clip(_SMALLEST)) if in_logs else values)[np.isfinite(values)] for values in groups]
     edges = np.histogram_bin_edges(np.concatenate(groups).round(9), 40)
     axis.set_title(f"log₁₀ {score}" if in_logs else score, fontsize=8, pad=2)

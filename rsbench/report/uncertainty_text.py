@@ -55,7 +55,7 @@ def notes_on(records: Sequence[ScoreRecord], coverage: float) -> list[str]:
         for sentence in _sentences(found, coverage):
             models[sentence][found.model] = None
     notes = [f"{', '.join(names)}: {sentence}" for sentence, names in models.items()]
-    return notes + ["OoD detection is skipped. Name samples from elsewhere with --ood."] * (not records[0].ood)
+    return notes + (["OoD detection is skipped. Name samples from elsewhere with --ood."] if not records[0].ood else [])
 
 
 def _sentences(found: ScoreRecord, coverage: float) -> Iterator[str]:
@@ -89,7 +89,9 @@ def printout(result: Uncertainty) -> str:
     table = result.calibration
     table = table.join(table["metric"].str.partition(":").set_axis(["kind", "colon", "score"], axis=1))
     seeds, by_eps = table["seed"].nunique(), f"by {NORM_NAMES[result.norm]} ε"
-    title = f"Uncertainty on {result.n} test samples of {result.dataset}" + f" (mean of {seeds} seeds)" * (seeds > 1)
+    title = f"Uncertainty on {result.n} test samples of {result.dataset}" + (
+        f" (mean of {seeds} seeds)" if seeds > 1 else ""
+    )
     clean = table[(table["eps"] == 0) & table["score"].isin(["", "probability"])]
     columns = ["accuracy", "ece", "nll", "brier", "coverage", "set_size"]
     means = _means(clean, ["model"], "kind", "value").reindex(columns=columns)

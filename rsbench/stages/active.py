@@ -18,13 +18,13 @@ from rsbench.data.dataset import Split
 from rsbench.data.pools import joined, repeated
 from rsbench.execution.estimate import CostEstimate
 from rsbench.execution.units import Unit
+from rsbench.inputs import references
+from rsbench.pipeline.command import Command, Needs
+from rsbench.pipeline.prerequisites import seconds_for_a_sample
+from rsbench.pipeline.stage import Stage
 from rsbench.report.active import Active, active_figures, tabulate_active
-from rsbench.stages import references
-from rsbench.stages.base import Stage
-from rsbench.stages.context import Context
-from rsbench.stages.learner import Learner
-from rsbench.stages.prerequisites import seconds_for_a_sample
-from rsbench.stages.pseudo_labels import ACCEPTED_SHARES, compare_filters
+from rsbench.runners.learner import Learner
+from rsbench.runners.pseudo_labels import ACCEPTED_SHARES, compare_filters
 from rsbench.uq.acquisition import RANDOM, acquire, refuse_others, strategies_of
 
 log = logging.getLogger(__name__)
@@ -32,15 +32,20 @@ _LABELS_A_CLASS = 10
 
 
 class ActiveStage(Stage):
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(name, context)
-        if self.settings.models or len(context.competitors) < len(self.settings.model or ()):
+    def __init__(self, name: str, command: Command) -> None:
+        super().__init__(name, command)
+        if self.settings.models or len(command.competitors) < len(self.settings.model or ()):
             raise InputError("active trains its models. Give competitors from 'rsbench list', or use --competitor.")
         if self.settings.copies > 1 and self.settings.kind == "text":
             raise InputError("--copies adds noise to each copy, which a text cannot take.")
-        context.needs_budget = True  # so that no budget stage is added: that would read the pool's labels
-        self.learner = cache(lambda model, seed: Learner(context, model, seed, self.pool))
+        self.learner = cache(
+            lambda model, seed: Learner(self.context, self.context.checkpoints, model, seed, self.pool)
+        )
         self._seconds = cache(self._timed)
+
+    def needs(self) -> Needs:
+        """A budget stage would read the pool's labels."""
+        return Needs(focal_sets=True)
 
     @cached_property
     def pool(self) -> Split:
@@ -80,7 +85,10 @@ class ActiveStage(Stage):
     @cached_property
     def ood(self) -> list[Split]:
         """An equal part of each set: together at most a third of the mixed pool."""
-        sets, unlabelled = references.ood_sets(self.context, self.dataset, None), len(self.pool) - self.counts[-1]
+        sets, unlabelled = (
+            references.ood_sets(self.settings, self.dataset, None, self.context.cache),
+            len(self.pool) - self.counts[-1],
+        )
         if not sets:
             raise InputError("--pseudo-labels mixes out-of-distribution samples into the pool. Name some with --ood.")
         if unlabelled < 2 * len(sets):
@@ -149,7 +157,9 @@ class ActiveStage(Stage):
     def _timed(self, name: str) -> float:
         learner = self.learner(name, self.settings.seeds[0])
         role = next(iter(learner.cache.parts(learner.role)), learner.role)
-        return seconds_for_a_sample(learner.cache, Learner(self.context, role.competitor, 0, self.pool).untrained)
+        return seconds_for_a_sample(
+            learner.cache, Learner(self.context, learner.cache, role.competitor, 0, self.pool).untrained
+        )
 
     def tabulate(self, values: Sequence[pd.DataFrame]) -> Active:
         tested = len(self.dataset.test[: self.settings.limit])

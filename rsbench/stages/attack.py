@@ -20,15 +20,15 @@ from rsbench.core.progress import progress_bar
 from rsbench.data.dataset import Dataset
 from rsbench.execution.throughput import Workload
 from rsbench.execution.units import Unit
+from rsbench.pipeline.command import Command
+from rsbench.pipeline.preflight import check_accuracy, warning_notes
+from rsbench.pipeline.stage import EvaluationStage
 from rsbench.report.figures import accuracy_curves
 from rsbench.report.notes import notes_on
 from rsbench.report.results import Results, tabulate, with_claim
 from rsbench.report.tables import read_table
-from rsbench.stages.base import EvaluationStage
-from rsbench.stages.context import REFRESH, Context
-from rsbench.stages.examples import saved
-from rsbench.stages.preflight import check_accuracy, warning_notes
-from rsbench.stages.runner import FEW_WITNESSES, AttackRunner, shards_of
+from rsbench.runners.attacks import FEW_WITNESSES, AttackRunner, shards_of
+from rsbench.runners.examples import saved
 
 log = logging.getLogger(__name__)
 _FALLBACK = ATTACKS["adaptive"]
@@ -38,18 +38,17 @@ _LEAST_SHARE = 0.25  # of an attack's full cost, which even samples that soon br
 class AttackStage(EvaluationStage):
     """A unit is one shard of one model."""
 
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(name, context)
-        self._earlier = context.folder.stages.get(name, {})
-        self.asked = self.settings.attack or [*ATTACKS]
+    def __init__(self, name: str, command: Command) -> None:
+        super().__init__(name, command)
+        self.asked = self.settings.attack or [attack.name for attack in find_attacks(None, self.grid.norm)]
         self._untargeted: list[Attack] = []
-        if context.command == REFRESH:
-            context.needs_surrogate = self.grid.eps[-1] > 0 and self._earlier.get("transfers", "transfer" in self.asked)
-        elif self.settings.kind == "text" and context.command != name:
+        if command.refreshed:
+            self.transfers = self.grid.eps[-1] > 0 and self.earlier["transfers"]
+        elif self.settings.kind == "text" and command.name != name:
             log.info("Texts are not attacked or audited, since tokens have no ε-ball.")
             self.asked = []
         else:
-            self._untargeted = find_attacks(self.settings.attack, self.grid.norm, context.request.functions)
+            self._untargeted = find_attacks(self.settings.attack, self.grid.norm, command.request.functions)
             if self.settings.toward and not any(attack.takes_target for attack in self._untargeted):
                 able = ", ".join(name for name, attack in ATTACKS.items() if attack.takes_target)
                 raise InputError(f"--toward can aim none of these attacks. Add one of {able} to --attack.")
@@ -80,7 +79,7 @@ class AttackStage(EvaluationStage):
                 raise InputError(f"{name} never answers with class {rule}. Give --toward one of 0 to {answers[-1]}.")
 
     def check_data(self, dataset: Dataset) -> None:
-        for attack in (attack for attack in self.attacks if attack.channels not in (0, dataset.shape[0])):
+        if attack := next((one for one in self.attacks if one.channels not in (0, dataset.shape[0])), None):
             raise InputError(f"{attack.name} needs images of {attack.channels} channels. Choose another attack.")
 
     def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
@@ -90,7 +89,7 @@ class AttackStage(EvaluationStage):
 
         def work(number: int) -> None:
             if attacks := missing(number):
-                runner, part = self._latest(name, seed), f", shard {number}" * (len(shards) > 1)
+                runner, part = self._latest(name, seed), (f", shard {number}" if len(shards) > 1 else "")
                 log.info("Attacking %s (seed %d)%s.", name, seed, part)
                 bar = self._bar or progress_bar("Attacking", runner.weight(runner.shards[number], attacks))
                 runner.attack(runner.shards[number], attacks, bar)
@@ -109,12 +108,13 @@ class AttackStage(EvaluationStage):
 
     def estimate(self, runner: AttackRunner, workload: Workload) -> str:
         own = [attack for attack in self.attacks if attack.version.startswith(VERSION_PREFIX)]
-        count = estimate_attacks(runner, [attack for attack in self.attacks if attack not in own], workload)
+        count = estimate_attacks(
+            runner, self.context.seen, [attack for attack in self.attacks if attack not in own], workload
+        )
         unknown = [attack.name for attack in own if any(runner.missing(shard, [attack]) for shard in runner.shards)]
         workload.add(len(unknown), len(runner.test))
-        return (
-            f"{count} attack{'s' * (count != 1)} of a shard"
-            + f", and {', '.join(unknown)} at an unknown cost" * bool(unknown)
+        return f"{count} attack{'' if count == 1 else 's'} of a shard" + (
+            f", and {', '.join(unknown)} at an unknown cost" if unknown else ""
         )
 
     def run(self) -> Results:
@@ -131,13 +131,13 @@ class AttackStage(EvaluationStage):
             for slot in self.context.datasets():
                 self.guarded(slot[0], partial(self._attack_if_untested, *slot))
         result = self.tabulate([])
-        if self.context.publishes:
+        if self.context.folder.is_on_disk:
             self.publish(result)
         return result
 
     def _first_look(self, name: str, seed: int) -> None:
         """One cheap attack on every model and sample, so that none is left at its clean accuracy at the limit."""
-        self._latest(name, seed).record([ATTACKS["margin"]])
+        self._latest(name, seed).record([ATTACKS["margin" if self.grid.is_ball else "noise"]])
 
     def _is_untested(self, runner: AttackRunner) -> bool:
         """Whether the attacks that were asked for have all been skipped, or have all stood still."""
@@ -160,8 +160,8 @@ class AttackStage(EvaluationStage):
         shown = {attack.name: attack for attack in runner.finished(self._own(), self._published(model.name))}
         cut = {one.name: one for shard in runner.shards for one in runner.missing(shard, asked)}
         shown |= {attack.name: attack for attack in asked if attack.name not in cut}
-        if self.context.command == REFRESH:
-            names = set(self._earlier.get("unfinished", {}).get(model.name, ())) - shown.keys()
+        if self.command.refreshed:
+            names = set(self.earlier.get("unfinished", {}).get(model.name, ())) - shown.keys()
             cut = {name: self._attack_called(name) for name in names}
         record = runner.read([*shown.values()])
         record.unfinished = sorted(cut)
@@ -176,7 +176,7 @@ class AttackStage(EvaluationStage):
 
     def _published(self, model: str) -> set[str]:
         """The attacks that a refresh must keep in the tables."""
-        if self.context.command != REFRESH:
+        if not self.command.refreshed:
             return set()
         table = read_table(self.context.folder.path / "accuracy.csv")
         return set(table["attack"][table["model"] == model])
@@ -186,14 +186,14 @@ class AttackStage(EvaluationStage):
         model, calls = runner.model, runner.model.calls
         slot = f"{model.name}/{model.seed}/{model.key}/{runner.register()}"
         if slot not in self._checks and model.examined:
-            now = None if self.context.command == REFRESH else (calls.forwards, calls.backwards)
-            self._checks[slot] = self._earlier.get("checks", {}).get(slot, now)
+            now = None if self.command.refreshed else (calls.forwards, calls.backwards)
+            self._checks[slot] = self.earlier.get("checks", {}).get(slot, now)
             calls.forwards = calls.backwards = 0  # the next seed may have the same model
         return self._checks.get(slot)
 
     def _own(self) -> dict[str, str]:
         versions = {attack.name: attack.version for attack in self.attacks if attack.version.startswith(VERSION_PREFIX)}
-        return self._earlier.get("own_attacks", {}) | versions
+        return self.earlier.get("own_attacks", {}) | versions
 
     def tabulate(self, values: Sequence[Any]) -> Results:
         models, eps = self.models(), self.grid.eps
@@ -216,7 +216,7 @@ class AttackStage(EvaluationStage):
         found = {"models": models, "test": models[0]["test"], "notes": result.notes, "own_attacks": self._own()}
         found |= {"unfinished": self._cut} if self._cut else {}
         found |= {"checks": self._checks} if any(self._checks.values()) else {}
-        return super().record(result) | found | {"transfers": self.context.needs_surrogate}
+        return super().record(result) | found | {"transfers": self.context.needs.surrogate}
 
     def refresh(self) -> Any:
         self.publish(results := self.tabulate([]))
@@ -233,9 +233,9 @@ class AttackStage(EvaluationStage):
         super().publish(result)
 
 
-def estimate_attacks(runner: AttackRunner, attacks: Sequence[Attack], workload: Workload) -> int:
+def estimate_attacks(runner: AttackRunner, counted: set[object], attacks: Sequence[Attack], workload: Workload) -> int:
     """Adds those that are neither stored nor counted by another stage. Gives their number, over all shards."""
-    speed, count, counted = workload.throughput, 0, runner.context.estimated
+    speed, count = workload.throughput, 0
     for shard in runner.shards if len(runner.positive) else ():
         for attack in runner.missing(shard, attacks):
             work = runner.model.name, runner.model.seed, str(shard.rows), runner.positive.eps, runner.config

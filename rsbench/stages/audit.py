@@ -29,16 +29,16 @@ from rsbench.masking.evidence import CONVENTIONAL, Attacked, Evidence, most_wron
 from rsbench.masking.examination import PATHS, Examiner
 from rsbench.masking.verdict import collapsed, cut_short, failure, inconclusive, verdict_on, with_proofs
 from rsbench.models.external.examine import Unfit
+from rsbench.pipeline.command import Command, Needs
+from rsbench.pipeline.preflight import check_accuracy, warning_notes
+from rsbench.pipeline.stage import EvaluationStage
 from rsbench.report.audit import Audit, ModelAudit, tabulate_audit
 from rsbench.report.audit_figure import audit_figure
 from rsbench.report.notes import unfinished
 from rsbench.report.statistics import is_collapsed
 from rsbench.report.tables import CERTIFIED, read_table
+from rsbench.runners.attacks import AttackRunner
 from rsbench.stages.attack import estimate_attacks
-from rsbench.stages.base import EvaluationStage
-from rsbench.stages.context import REFRESH, Context
-from rsbench.stages.preflight import check_accuracy, warning_notes
-from rsbench.stages.runner import AttackRunner
 
 log = logging.getLogger(__name__)
 AUDIT_ATTACKS = [*(ATTACKS[name] for name in (*CONVENTIONAL, *SIMPLER, "adaptive")), CONTROL]
@@ -49,26 +49,30 @@ _CHECK_PASSES, _PLANTED_PASSES = 25, 6000  # for each sample; for the planted-ex
 class AuditStage(EvaluationStage):
     """Unless it is given others, it takes the run's own grid and shards, so that the stored attacks serve it too."""
 
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(name, context)
-        settings, alone = self.settings, context.command == name
-        earlier = context.folder.stages.get(name, {}) if context.command == REFRESH else {}
-        given = self.grid.eps if settings.eps or not alone or "attack" in context.folder.stages else ()
+    def __init__(self, name: str, command: Command) -> None:
+        super().__init__(name, command)
+        settings, alone, earlier = self.settings, command.name == name, command.refreshed
+        given = self.grid.eps if settings.eps or not alone or "attack" in command.request.folder.stages else ()
         asked = settings.grid(settings.audit_eps).eps if settings.audit_eps else given
         self.grid = self.grid.at(
             Fraction(0), *map(Fraction, earlier.get("eps") or asked or [self.grid.norm.default_eps])
         )
         whole_shards = math.ceil(DEFAULT_IMAGES / settings.shard_size) * settings.shard_size
         self.limit = settings.audit_limit or min(whole_shards, settings.limit or whole_shards)
-        context.skipped_errors = (InputError,) if alone or earlier else (Unfit,)
+        if alone and not self.grid.is_ball:
+            raise InputError(f"The audit examines gradient attacks, and --norm {settings.norm} has none. Use attack.")
         if alone or self.applies:
             self.require(AUDIT_ATTACKS, self.grid)
         if alone and not self.grid.eps[-1]:
             raise InputError("The audit needs an ε above 0. Give one, such as --eps 8/255.")
 
+    def needs(self) -> Needs:
+        is_alone = self.command.name == self.name or self.command.refreshed
+        return replace(super().needs(), skipped_errors=(InputError,) if is_alone else (Unfit,))
+
     @property
     def applies(self) -> bool:
-        return self.settings.kind != "text" and self.grid.eps[-1] > 0
+        return self.settings.kind != "text" and self.grid.eps[-1] > 0 and self.grid.is_ball
 
     def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
         """After the model's attacks, some of which it shares."""
@@ -87,7 +91,7 @@ class AuditStage(EvaluationStage):
         model = runner.model
         log.info("Auditing %s (seed %d).", model.name, model.seed)
         try:
-            return _audit(runner)
+            return _audit(runner, self.command.name == self.name)
         except TimeUp:
             return ModelAudit(model.name, model.seed, cut_short(runner.read([]), self.grid.eps[-1]))
         except Exception as error:
@@ -97,7 +101,8 @@ class AuditStage(EvaluationStage):
             return ModelAudit(model.name, model.seed, failure(f"It stopped with {summary(error)}"))
 
     def estimate(self, runner: AttackRunner, workload: Workload) -> str:
-        count = sum(estimate_attacks(*run, workload) for run in (*_further_runs(runner, -1), (runner, AUDIT_ATTACKS)))
+        runs = *_further_runs(runner, -1), (runner, AUDIT_ATTACKS)
+        count = sum(estimate_attacks(one, self.context.seen, attacks, workload) for one, attacks in runs)
         workload.add(_CHECK_PASSES, len(runner.test))
         workload.passes += _PLANTED_PASSES
         return f"{count} attacks of a shard, the checks"
@@ -162,7 +167,7 @@ def _attacked(runner: AttackRunner) -> tuple[Attacked, list[AttackRecord]]:
     return attacked, [*longer.values(), *wider.values()]
 
 
-def _audit(runner: AttackRunner) -> ModelAudit:
+def _audit(runner: AttackRunner, is_alone: bool) -> ModelAudit:
     model, clean = runner.model, runner.clean()
     check_accuracy(runner, clean.wrong)
     if is_collapsed(clean.predictions, clean.labels):
@@ -170,6 +175,7 @@ def _audit(runner: AttackRunner) -> ModelAudit:
     if runner.settings.time_limit:
         runner.record([CONTROL])  # the cheapest attack that masking does not stop
     attacked, runs = _attacked(runner)
+    earlier = model.calls.forwards if is_alone else 0
     eps = runner.grid.eps[attacked.level]
 
     def images(chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
@@ -177,7 +183,7 @@ def _audit(runner: AttackRunner) -> ModelAudit:
             if len(rows := np.flatnonzero(chosen[shard.rows])):
                 yield shard.rows.start + rows, *runner.pixels(shard.split[rows])
 
-    started, counter = time.perf_counter(), QueryCounter(0, runner.context.device)
+    started, counter = time.perf_counter(), QueryCounter(0, runner.workspace.device)
     generator = make_generator(model.seed, "audit")
     examiner = Examiner(runner.deployed, attacked, runner.positive.at(eps), runner.config, generator, counter)
     symptoms, planted = examiner.symptoms(images(attacked.right)), examiner.planted(*next(images(attacked.right))[1:])
@@ -195,7 +201,7 @@ def _audit(runner: AttackRunner) -> ModelAudit:
 
     verdict = verdict_on(evidence, ablation)
     cost = (
-        counter.forwards + sum(run.forwards for run in runs),
+        earlier + counter.forwards + sum(run.forwards for run in runs),
         counter.backwards + sum(run.backwards for run in runs),
         time.perf_counter() - started + sum(run.seconds for run in runs),
     )

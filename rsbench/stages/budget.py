@@ -6,10 +6,10 @@ from typing import Any
 
 from rsbench.budgeting.choice import Budget, embedding_of
 from rsbench.execution.units import Unit
+from rsbench.pipeline.command import Needs
+from rsbench.pipeline.prerequisites import budget_unit
+from rsbench.pipeline.stage import Stage
 from rsbench.report.figures import embedding_picture
-from rsbench.stages.base import Stage
-from rsbench.stages.context import Context
-from rsbench.stages.prerequisites import budget_unit
 from rsbench.storage.focal_file import focal_sets_bytes
 from rsbench.storage.folder import RunFolder
 
@@ -18,10 +18,8 @@ _LISTED_SETS = 30
 
 
 class BudgetStage(Stage):
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(name, context)
-        context.needs_budget = True
-        context.competitors *= context.command != name
+    def needs(self) -> Needs:
+        return Needs(competitors=() if self.command.name == self.name else None, focal_sets=True)
 
     def check(self) -> None:
         _ = self.context.budgeter
@@ -47,6 +45,6 @@ class BudgetStage(Stage):
     def describe(result: Budget, folder: RunFolder) -> str:
         lines = [f"{len(result.sets)} compound sets, best first\n\noverlap  confusion  classes"]
         for one in json.loads((folder.path / _FILE).read_bytes())["sets"][:_LISTED_SETS]:
-            classes = ", ".join(one["names"]) + " (added by hand)" * one["added_by_hand"]
+            classes = ", ".join(one["names"]) + (" (added by hand)" if one["added_by_hand"] else "")
             lines.append(f"{one['overlap']:7.3f}  {one['confusion']:9.2e}  {classes}")
         return "\n".join([*lines, f"\nAll are in {folder.path / _FILE}, and a picture in figures/ beside it."])

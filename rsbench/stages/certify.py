@@ -11,7 +11,6 @@ import numpy as np
 
 from rsbench.attacks.ledger import Record
 from rsbench.attacks.registry import ATTACKS
-from rsbench.attacks.threats import L2, NORMS
 from rsbench.certification.prover import METHODS, Prover
 from rsbench.certification.region import ORDERS
 from rsbench.certification.smoothing import FAILURE, certified_radius
@@ -19,17 +18,18 @@ from rsbench.certification.trace import NotCertifiable
 from rsbench.core.errors import InputError
 from rsbench.execution.throughput import Workload
 from rsbench.execution.units import Unit
-from rsbench.models.cnn import CNN
+from rsbench.inputs.handles import probe_images
 from rsbench.models.competitor import Role
+from rsbench.models.competitors.cnn import CNN
+from rsbench.pipeline.command import Command, Needs
+from rsbench.pipeline.preflight import check_accuracy, warning_notes
+from rsbench.pipeline.stage import EvaluationStage
 from rsbench.report.certified import Bracket, Certification, bracket_figure, tabulate_certified
 from rsbench.report.results import tabulate
+from rsbench.runners.attacks import AttackRunner
+from rsbench.runners.proofs import prove, smooth
 from rsbench.stages.attack import estimate_attacks
-from rsbench.stages.base import EvaluationStage
-from rsbench.stages.context import REFRESH, Context
-from rsbench.stages.handles import probe_images
-from rsbench.stages.preflight import check_accuracy, warning_notes
-from rsbench.stages.proofs import prove, smooth
-from rsbench.stages.runner import AttackRunner
+from rsbench.threats import L2, NORMS
 
 log = logging.getLogger(__name__)
 _FIRST_ATTACKS = [ATTACKS["adaptive"]]
@@ -40,16 +40,11 @@ _SMOOTHING = "Randomised smoothing takes any model, and certifies a smoothed one
 class CertifyStage(EvaluationStage):
     """Unless it is given others, it takes the run's own grid and samples, so that the stored attacks serve it too."""
 
-    def __init__(self, name: str, context: Context) -> None:
-        self.sigma = context.settings.smoothing
-        if self.sigma and context.settings.train_noise is None and context.competitors:
-            context.settings = context.settings.model_copy(update={"train_noise": self.sigma})
-        super().__init__(name, context)
-        settings = self.settings
+    def __init__(self, name: str, command: Command) -> None:
+        super().__init__(name, command)
+        settings, self.sigma = self.settings, self.settings.smoothing
         self.grid, self.limit = settings.grid(settings.certify_eps), settings.certify_limit or settings.limit
         self.grid = self.grid.at(Fraction(0), *self.grid.eps)
-        if not settings.model:
-            context.competitors = [one for one in context.competitors if one in _USUAL or context.registry[one].file]
         self.require(_FIRST_ATTACKS, self.grid)
         if self.sigma and self.grid.norm is not L2:
             raise InputError("Randomised smoothing certifies in L2 only. Add --norm l2, or give --smoothing 0.")
@@ -58,6 +53,12 @@ class CertifyStage(EvaluationStage):
             raise InputError(f"rsbench has no bounds under {settings.norm}. --norm may be {known}.")
         if not self.grid.eps[-1]:
             raise InputError("Certifying needs an ε above 0. Give one, such as --eps 2/255.")
+
+    def needs(self) -> Needs:
+        names, registry = self.command.competitors, self.command.registry
+        names = [one for one in names if self.settings.model or one in _USUAL or registry[one].file]
+        noise = {"train_noise": self.sigma} if self.sigma and self.settings.train_noise is None and names else {}
+        return replace(super().needs(), competitors=names, settings=noise)
 
     @cached_property
     def _refused(self) -> dict[str, str]:
@@ -80,8 +81,6 @@ class CertifyStage(EvaluationStage):
         for name, why in refused.items():
             context.failures[name] = InputError(f"It cannot be certified: {why}.")
             log.warning("%s is left out. %s", name, context.failures[name])
-        context.competitors = [name for name in context.competitors if name not in refused]
-        context.externals = [one for one in context.externals if one.name not in refused]
         return refused
 
     def units(self) -> Iterator[Unit]:
@@ -89,7 +88,7 @@ class CertifyStage(EvaluationStage):
         return super().units()
 
     def _row_name(self, name: str) -> str:
-        return name + "+smoothing" * bool(self.sigma)
+        return name + ("+smoothing" if self.sigma else "")
 
     def measure(self, runner: AttackRunner) -> tuple[Bracket, Record | None]:
         model, test = runner.model, runner.test
@@ -97,7 +96,7 @@ class CertifyStage(EvaluationStage):
         if self.sigma:
             radius, broken = smooth(runner, self.sigma, self.settings.smoothing_draws)
             return Bracket(*who, radius, np.full(len(test), "smoothing"), broken, np.full(len(test), "pgd")), None
-        if self.context.command != REFRESH:
+        if not self.command.refreshed:
             log.info("Attacking and then certifying %s (seed %d).", model.name, model.seed)
             check_accuracy(runner, runner.clean().wrong)
             runner.record(_FIRST_ATTACKS)
@@ -113,7 +112,7 @@ class CertifyStage(EvaluationStage):
         if self.sigma:
             workload.add(self.settings.smoothing_draws, len(runner.test))
             return "smoothing"
-        count = estimate_attacks(runner, _FIRST_ATTACKS, workload)
+        count = estimate_attacks(runner, self.context.seen, _FIRST_ATTACKS, workload)
         workload.add(1, left := int(np.isnan(runner.read([]).proved).sum()) if runner.model.key else len(runner.test))
         return (
             f"{count} attacks of a shard; beyond this time, up to {self.settings.timeout:g} s for each of {left} proofs"
@@ -123,7 +122,7 @@ class CertifyStage(EvaluationStage):
         settings, records = self.settings, [record for _, record in values if record]
         attacks = tabulate(self.dataset.name, settings.norm, self.grid.eps, records, ()) if records else None
         found = tabulate_certified(settings.norm, self.grid.eps, [one for one, _ in values], attacks)
-        notes = [] if self.context.command == REFRESH else warning_notes(self.context)
+        notes = warning_notes(self.context)
         if self.sigma:
             draws = settings.smoothing_draws
             notes.append(
@@ -136,8 +135,7 @@ class CertifyStage(EvaluationStage):
                 f"Undecided samples were neither broken nor proved, in up to {settings.timeout:g} s each. A longer "
                 "--timeout, or --effort thorough, may narrow the bracket."
             )
-        earlier = self.context.folder.stages[self.name]["notes"] if self.context.command == REFRESH else ()
-        return replace(found, notes=tuple(earlier or notes))
+        return replace(found, notes=tuple(self.command.refreshed.get("notes") or notes))
 
     def refresh(self) -> Any:
         self.publish(result := self.tabulate([self.measure(self.runner(*slot)) for slot in self.context.datasets()]))

@@ -21,13 +21,13 @@ from rsbench.core.seeds import derive_seed, make_generator, seeded
 from rsbench.data.regression import RegressionSplit, RegressionTable, load_regression
 from rsbench.execution.estimate import CostEstimate
 from rsbench.execution.units import Unit
+from rsbench.pipeline.command import Command, Needs
+from rsbench.pipeline.stage import Stage
 from rsbench.regression.attack import ERROR, OUTSIDE, RUNS, Deviation, deviate
 from rsbench.regression.competitors import REGRESSORS, Regressor
 from rsbench.regression.training import RegressionRecipe, fit
 from rsbench.report.regression import Regression, regression_figures
-from rsbench.stages.base import Stage
-from rsbench.stages.checkpoints import competitor_options
-from rsbench.stages.context import Context
+from rsbench.runners.checkpoints import competitor_options
 from rsbench.storage import keys
 from rsbench.storage.store import Card
 
@@ -37,17 +37,20 @@ _ROWS_LIKE_A_STEP = 1000  # below this many, a pass takes as long as the calls t
 
 
 class RegressStage(Stage):
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(name, context)
-        settings, context.competitors = self.settings, []
+    def __init__(self, name: str, command: Command) -> None:
+        super().__init__(name, command)
+        settings = self.settings
         self.names = settings.regress_model or [*REGRESSORS]
-        for model in set(self.names) - REGRESSORS.keys():
-            raise unknown("regression model", model, REGRESSORS)
+        if strange := set(self.names) - REGRESSORS.keys():
+            raise unknown("regression model", min(strange), REGRESSORS)
         self.options = competitor_options(settings.regress_options, REGRESSORS)
         self.grid = replace(grid := settings.grid(), domain=Domain.of("table")).at(*filter(None, grid.eps))
         epochs = settings.epochs if "epochs" in settings.model_fields_set else None
         self.recipe = RegressionRecipe(epochs, settings.train_batch_size, settings.learning_rate)
         self.split = lru_cache(1)(lambda number: self.table.split(number, settings.test_share or 0))
+
+    def needs(self) -> Needs:
+        return Needs(competitors=())
 
     @cached_property
     def table(self) -> RegressionTable:

@@ -2,29 +2,32 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from rsbench.core.errors import InputError
 from rsbench.execution.units import Unit
+from rsbench.pipeline.command import Command, Needs
+from rsbench.pipeline.stage import EvaluationStage, Stage
 from rsbench.report.notes import lost_classes
 from rsbench.report.results import clean_table
 from rsbench.report.tables import csv_bytes
-from rsbench.stages.base import EvaluationStage, Stage
-from rsbench.stages.context import Context
-from rsbench.stages.runner import AttackRunner
+from rsbench.runners.attacks import AttackRunner
 from rsbench.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 class TrainStage(EvaluationStage):
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(name, context)
-        if not context.competitors:
-            raise InputError(f"rsbench trains only its competitors. Give --model one of {', '.join(context.registry)}.")
-        context.externals = []
+    def __init__(self, name: str, command: Command) -> None:
+        super().__init__(name, command)
+        if not command.competitors:
+            raise InputError(f"rsbench trains only its competitors. Give --model one of {', '.join(command.registry)}.")
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), users_models=False)
 
     def check(self) -> None:
         Stage.check(self)

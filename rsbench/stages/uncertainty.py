@@ -13,56 +13,70 @@ import torch
 
 from rsbench.config.fields import GENERATED
 from rsbench.config.sections import Execution
-from rsbench.config.settings import FOR_ONE_COMMAND
-from rsbench.core.errors import unknown
+from rsbench.core.errors import InputError, unknown
 from rsbench.core.progress import progress_bar
 from rsbench.data.dataset import Dataset, Split
+from rsbench.data.unlabelled import OODSet
 from rsbench.execution.throughput import Workload
+from rsbench.inputs import references
 from rsbench.models.external.abstention import OUTPUT_KEY
+from rsbench.pipeline.command import Command, Needs
+from rsbench.pipeline.preflight import check_accuracy, check_own_values, warning_notes
+from rsbench.pipeline.stage import EvaluationStage
 from rsbench.report.uncertainty import tabulate_uncertainty
 from rsbench.report.uncertainty_figures import uncertainty_figures
 from rsbench.report.uncertainty_text import Uncertainty
-from rsbench.stages import references
-from rsbench.stages.base import EvaluationStage
-from rsbench.stages.context import Context
-from rsbench.stages.corruptions import corrupted_sets, measured
-from rsbench.stages.preflight import check_accuracy, warning_notes
-from rsbench.stages.runner import AttackRunner
-from rsbench.stages.scorer import Scorer
+from rsbench.runners.attacks import AttackRunner
+from rsbench.runners.corruptions import corrupted_sets, measured
+from rsbench.runners.scores import Scorer
 from rsbench.uq import goals
 from rsbench.uq.attack import SCHEDULES
-from rsbench.uq.mahalanobis import MAX_SAMPLES
 from rsbench.uq.record import ScoreRecord
-from rsbench.uq.scores import KNOWN, NEGLIGIBLE
+from rsbench.uq.scores import KNOWN, SCORES, needing
+from rsbench.uq.scores.base import GRADIENT, TRAINING_DATA
+from rsbench.uq.scores.function import MAX_FITTED, NEGLIGIBLE
 
 log = logging.getLogger(__name__)
 DEFAULT_IMAGES = 1000
 _SHARD_VALUES = 2**23  # an attack keeps several images for each sample and score, so large images get small shards
-_NOT_DECIDING = {"data_root", "cache", "model", "models", *Execution.model_fields, *FOR_ONE_COMMAND}
+_NOT_DECIDING = {"model", "models", *Execution.model_fields}
 _ATTACKED_SHARE = 0.6  # of the searches, since samples leave them once they are far enough
 
 
 class UncertaintyStage(EvaluationStage):
     """Its grid always starts at 0."""
 
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(name, context)
+    def __init__(self, name: str, command: Command) -> None:
+        super().__init__(name, command)
         settings = self.settings
         for score in () if settings.competitor else set(settings.score or ()) - {*KNOWN, OUTPUT_KEY}:
             if ":" not in score:
                 raise unknown("score", score, KNOWN, "FILE.py:function")
         self.grid = self.grid.at(Fraction(0), *settings.grid(settings.uncertainty_eps).eps)
+        if not self.grid.is_ball and command.name != name:
+            self.grid = self.grid.at(Fraction(0))
+        if not self.grid.is_ball and len(self.grid) > 1:
+            raise InputError(f"The attacks on uncertainty do not take --norm {settings.norm}. Give --eps 0.")
         self.limit = settings.uncertainty_limit or settings.limit or (DEFAULT_IMAGES if len(self.grid) > 1 else None)
         self.require([], self.grid)
-        self.ood = cache(lambda dataset: references.ood_sets(context, dataset, self.limit))
-        self.validation = cache(lambda dataset: references.own_validation(context, dataset, self.limit))
-        self.corrupted = cache(lambda dataset: corrupted_sets(context, dataset, self.limit))
-        # Format 1 at first kept no examples of these attacks. Repeating such a run does not attack again for them.
-        earlier = context.folder.stages.get(name)
-        lacked = earlier and earlier["settings"]["save_adversarial"] and not earlier.get("has_witnesses")
-        asked_here = context.command == name and "save_adversarial" in context.request.flags
-        self.saves = settings.save_adversarial and (asked_here or not lacked)
+        self.ood, self.validation = cache(self._ood), cache(self._validation)
+        self.corrupted = cache(lambda dataset: corrupted_sets(self.context, dataset, self.limit))
+        self.saves = settings.save_adversarial
         self._evidence: dict[tuple[str, int], str] = {}
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), scores=True)
+
+    def _ood(self, dataset: Dataset) -> list[OODSet]:
+        given = self.command.given.ood if self.command.given else ()
+        for one in (sets := references.ood_sets(self.settings, dataset, self.limit, self.context.cache, given)):
+            check_own_values(self.context, dataset, one.split)
+        return sets
+
+    def _validation(self, dataset: Dataset) -> Split | None:
+        split = references.own_validation(self.settings, dataset, self.limit, self.context.cache)
+        check_own_values(self.context, dataset, split)
+        return split
 
     def check_data(self, dataset: Dataset) -> None:
         sets = self.ood(dataset)
@@ -77,8 +91,13 @@ class UncertaintyStage(EvaluationStage):
         return replace(runner, shard_size=min(runner.shard_size, most))
 
     def scorer(self, runner: AttackRunner) -> Scorer:
-        given = references.references(self.context, runner.model, self.validation(runner.dataset))
-        return Scorer(runner, given, self.saves)
+        """A part held out of the training data serves only competitors: a user's model may have trained on it."""
+        train, validation = runner.dataset.train, self.validation(runner.dataset)
+        if runner.model.is_competitor:
+            train, validation = self.context.checkpoints.train, validation or self.context.checkpoints.validation
+        elif not self.command.is_dry and needing(TRAINING_DATA, self.settings.score or SCORES):
+            train = references.training_split(self.settings, runner.dataset)
+        return Scorer(runner, references.References(train, validation), self.saves)
 
     def measure(self, runner: AttackRunner) -> ScoreRecord:
         model, test, sets = runner.model, runner.test, self.ood(runner.dataset)
@@ -121,16 +140,16 @@ class UncertaintyStage(EvaluationStage):
         return found
 
     def estimate(self, runner: AttackRunner, workload: Workload) -> str:
-        earlier, model = self.context.folder.stages.get(self.name), runner.model
-        now = self.settings.model_dump(mode="json", exclude=_NOT_DECIDING)
+        earlier, model = self.earlier, runner.model
+        now = {name: value for name, value in self.settings.recorded().items() if name not in _NOT_DECIDING}
         measured = earlier["models"] if earlier and now.items() <= earlier["settings"].items() else ()
         if any((old["key"], old["seed"]) == (model.key, model.seed) for old in measured):
             return ""
         scorer, n, schedule = self.scorer(runner), len(runner.test), SCHEDULES[self.settings.effort]
         names, given, outside = scorer.names, scorer.references, sum(len(one.split) for one in self.ood(runner.dataset))
         others = len(given.validation or ()) + sum(len(one.split) for one in self.corrupted(runner.dataset))
-        workload.passes += ((runner.draws or 1) + 3 * ("odin" in names)) * (n + outside + others)
-        workload.passes += min(len(given.train or ()), MAX_SAMPLES) * ("mahalanobis" in names)
+        workload.passes += ((runner.draws or 1) + 3 * len(needing(GRADIENT, names))) * (n + outside + others)
+        workload.passes += min(len(given.train or ()), MAX_FITTED) if needing(TRAINING_DATA, names) else 0
         first = sum(min(ways, runner.deployed.model.n_classes) * (2 * steps + 1) for ways, steps in schedule.rounds)
         for _ in runner.positive.eps:
             for samples in (outside, n, n):

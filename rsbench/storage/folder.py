@@ -13,8 +13,9 @@ from typing import Any
 
 from rsbench.core.errors import InputError
 from rsbench.core.version import VERSION
+from rsbench.storage import migrations
 from rsbench.storage.files import json_bytes, read_versioned, write_atomically
-from rsbench.storage.store import Store
+from rsbench.storage.store import MemoryStore, Store
 
 log = logging.getLogger(__name__)
 FOLDER_FORMAT = 2
@@ -36,9 +37,9 @@ class RunFolder:
     """Opening one writes nothing. A run of a grid uses the store of the folder that holds it."""
 
     def __init__(self, path: Path, store: Store | None = None) -> None:
-        self.path = path
+        self.path, self.is_on_disk = path, not isinstance(store, MemoryStore)
         self.store = store or Store(Path(os.path.normpath(path / self.read("settings.json").get("store", "store"))))
-        self.stages: dict[str, dict[str, Any]] = self.read("manifest.json").get("stages", {})
+        self.stages = self._records()
         """The record of each stage, in the order in which they ran."""
 
     @classmethod
@@ -59,7 +60,11 @@ class RunFolder:
         return [self.path / "cells" / cell for cell in cells] if is_by_norm else [self.path]
 
     def read(self, name: str) -> dict[str, Any]:
-        return read_versioned(self.path / name, FOLDER_FORMAT, _REMEDY) if (self.path / name).is_file() else {}
+        is_there = self.is_on_disk and (self.path / name).is_file()
+        return read_versioned(self.path / name, FOLDER_FORMAT, _REMEDY) if is_there else {}
+
+    def _records(self) -> dict[str, dict[str, Any]]:
+        return {name: migrations.stage(name, one) for name, one in self.read("manifest.json").get("stages", {}).items()}
 
     def check_writable(self) -> None:
         existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
@@ -68,20 +73,20 @@ class RunFolder:
 
     def claim(self) -> None:
         self.store.claim()
-        self.stages = self.read("manifest.json").get("stages", {})  # another command may have just ended
+        self.stages = self._records()  # another command may have just ended
 
     def changed(self, stage: str) -> list[str]:
-        """Its files that are gone, or not as they were written. In format 1 only a table's cut-off line shows.
+        """Its files that are gone, or not as they were written.
 
         Two stages may write one file, which is then the later one's.
         """
-        sums = {name: value for one in self.stages.values() for name, value in one.get("checksums", {}).items()}
+        sums = {name: value for one in self.stages.values() for name, value in one["checksums"].items()}
 
         def is_intact(name: str) -> bool:
             content = (self.path / name).read_bytes()
             if name in sums:
                 return _checksum(name, content) == sums[name]
-            return not name.endswith(".csv") or content.endswith(b"\n")
+            return migrations.is_intact_without_checksum(name, content)
 
         return [name for name in self.stages[stage]["files"] if not ((self.path / name).is_file() and is_intact(name))]
 
@@ -110,7 +115,7 @@ class RunFolder:
         latest = {name: made[name] for name in ("settings", "data", "device", "packages")}
         contents = {**(files or {}), "manifest.json": json_bytes({"format": FOLDER_FORMAT, **latest, "stages": stages})}
         write_atomically({self.path / name: content for name, content in contents.items()})
-        self.stages = self.read("manifest.json")["stages"]
+        self.stages = self._records()
         self._remove({name for old in replaced.values() for name in old["files"]} - set(names))
         if replaced.keys() - {stage}:
             log.info("The earlier tables of %s are removed. Their work stays in the store.", self.path)

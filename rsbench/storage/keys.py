@@ -10,10 +10,10 @@ from torch import Tensor
 
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.context import AttackConfig
-from rsbench.attacks.threats import ThreatGrid
 from rsbench.core.digest import digest
 from rsbench.models.competitor import Blueprint, Role
 from rsbench.models.external.examine import Examined
+from rsbench.threats import ThreatGrid
 from rsbench.training.loop import Recipe
 from rsbench.uq.attack import SCHEDULES
 
@@ -54,13 +54,13 @@ def trained_model(card: Mapping[str, Any]) -> str:
 
 
 def external_model(source: str, examined: Examined) -> str:
-    """That of a model which the store does not know yet. See `rsbench.stages.identity`."""
+    """That of a model which the store does not know yet. See `rsbench.runners.identity`."""
     return digest([source, examined.weights, examined.behaviour, examined.found])
 
 
 def subject(model: str, images: str, draws: int | None, domain: Mapping[str, Any] = {}) -> str:
     """A model and a shard in a domain. What any attack has found for them stays true, whatever its settings were."""
-    return digest([_JUDGE, model, images, draws, *[domain] * bool(domain)])
+    return digest([_JUDGE, model, images, draws, *([domain] if domain else [])])
 
 
 def of_subject(kind: str, subject: str, norm: str, seed: int) -> str:
@@ -88,9 +88,9 @@ def proofs(grid: ThreatGrid, *settings: float) -> str:
     return digest([[*map(str, grid.eps)], [*map(float, settings)]])
 
 
-def gaussians(draws: int | None, train: str, layer: Sequence[Any] | None) -> str:
+def fitted(score: str, draws: int | None, train: str, layer: Sequence[Any] | None) -> str:
     """``layer`` is given unless it is the dense layer that runs last."""
-    return digest([_SCORES, draws, "gaussians", train, *(layer or ())])
+    return digest([_SCORES, draws, score, train, *(layer or ())])
 
 
 def clean_scores(draws: int | None, images: str, names: Sequence[str], fitted: str | None, tables: bool) -> str:
@@ -104,7 +104,7 @@ def attacked_scores(
     where: tuple[int, int, str, Sequence[str], str],
     what: tuple[Sequence[str], Tensor, Tensor, str | None],
 ) -> str:
-    """``where`` is (seed, shard, norm, ε, images), and ``what`` (scores, clean values, far enough, Gaussians)."""
+    """``where`` is (seed, shard, norm, ε, images), and ``what`` (scores, clean values, far enough, what they fit)."""
     schedule = SCHEDULES[config.effort]
     effort = schedule.rounds, schedule.steps, schedule.probe, schedule.queries
     return digest([_SCORES, draws, aim, _SCORE_ATTACK, effort, *where, *what])

@@ -9,6 +9,7 @@ import json
 import logging
 import multiprocessing
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,15 +19,14 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, summary
+from rsbench.storage import migrations
 from rsbench.storage.files import json_bytes, write_atomically
 
 log = logging.getLogger(__name__)
 STORE_FORMAT = 2
 WORKER, UNGUARDED = "rsbench-worker", 86
 """The name of a worker process, and its exit status if the script that it imports calls rsbench."""
-_RESULT_KEY = ("attack", "version", "eps", "knobs", "shard", "surrogate")
 Card = dict[str, Any]
 
 
@@ -38,13 +38,6 @@ class Entry:
 
 def _checksum(card: Card) -> str:
     return hashlib.sha256(json_bytes({name: card[name] for name in card if name != "card_sha256"})).hexdigest()
-
-
-def _is_intact(card: Card, key: str) -> bool:
-    """A card of format 1 has no checksum of its own. That of a result is held against its key, which it decides."""
-    if "card_sha256" in card or card["format"] != 1:
-        return card["card_sha256"] == _checksum(card)
-    return not card.keys() & {"knobs", "surrogate"} or digest({name: card[name] for name in _RESULT_KEY}) == key
 
 
 class Store:
@@ -74,8 +67,11 @@ class Store:
         if not card_path.exists():
             return None
         try:
-            card, content = json.loads(card_path.read_bytes()), tensor_path.read_bytes()
-            is_whole = _is_intact(card, key) and card["sha256"] == hashlib.sha256(content).hexdigest()
+            card, content = (
+                migrations.card(json.loads(card_path.read_bytes()), key, _checksum),
+                tensor_path.read_bytes(),
+            )
+            is_whole = card["card_sha256"] == _checksum(card) and card["sha256"] == hashlib.sha256(content).hexdigest()
             cause = "a checksum differs"
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             is_whole, cause = False, summary(error)
@@ -91,9 +87,13 @@ class Store:
         content = safetensors.torch.save({name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()})
         whole = {**card, "format": STORE_FORMAT, "sha256": hashlib.sha256(content).hexdigest()}
         text = json_bytes(whole | {"card_sha256": _checksum(whole)})
+        entry = Entry(json.loads(text), safetensors.torch.load(content))
+        self._write(namespace, key, entry, text, content)
+        return entry
+
+    def _write(self, namespace: str, key: str, entry: Entry, card: bytes, tensors: bytes) -> None:
         card_path, tensor_path = self._paths(namespace, key)
-        write_atomically({tensor_path: content, card_path: text})
-        return Entry(json.loads(text), safetensors.torch.load(content))
+        write_atomically({tensor_path: tensors, card_path: card})
 
     def require(self, namespace: str, key: str) -> Entry:
         if (entry := self.get(namespace, key)) is None:
@@ -110,6 +110,9 @@ class Store:
     def list_keys(self, namespace: str) -> list[str]:
         return sorted(path.stem for path in (self.root / namespace).glob("[!.]*.json"))
 
+    def has(self, namespace: str) -> bool:
+        return (self.root / namespace).exists()
+
     def discard(self, namespace: str, key: str) -> None:
         for path in self._paths(namespace, key):
             path.unlink(missing_ok=True)
@@ -119,3 +122,28 @@ class Store:
 
     def _paths(self, namespace: str, key: str) -> tuple[Path, Path]:
         return self.root / namespace / f"{key}.json", self.root / namespace / f"{key}.safetensors"
+
+
+class MemoryStore(Store):
+    """For a call that has no run folder. It touches no disk."""
+
+    def __init__(self) -> None:
+        self.root, self._entries = Path("store"), defaultdict[str, dict[str, Entry]](dict)
+
+    def get(self, namespace: str, key: str) -> Entry | None:
+        return self._entries[namespace].get(key)
+
+    def _write(self, namespace: str, key: str, entry: Entry, card: bytes, tensors: bytes) -> None:
+        self._entries[namespace][key] = entry
+
+    def list_keys(self, namespace: str) -> list[str]:
+        return sorted(self._entries[namespace])
+
+    def has(self, namespace: str) -> bool:
+        return any(name.startswith(namespace) and entries for name, entries in self._entries.items())
+
+    def discard(self, namespace: str, key: str) -> None:
+        self._entries[namespace].pop(key, None)
+
+    def discard_namespace(self, namespace: str) -> None:
+        self._entries[namespace].clear()

@@ -11,7 +11,8 @@ from rsbench.attacks.repair.taps import with_features
 from rsbench.core.classifier import Classifier
 from rsbench.core.errors import unknown
 from rsbench.data.dataset import Split
-from rsbench.uq.scores import KNOWN, feature_layer
+from rsbench.uq.scores import KNOWN
+from rsbench.uq.scores.function import feature_layer
 
 RANDOM, DIVERSE = "random", "+diverse"
 _USUAL = ("entropy", "margin", "vacuity", "mutual_information", "credal_width")
@@ -34,7 +35,7 @@ def strategies_of(deployed: DeployedModel, asked: Sequence[str] | None = None) -
 
 
 def refuse_others(asked: Sequence[str], applying: Sequence[str], usual: Sequence[str], models: str) -> None:
-    for name in (name for name in asked if name not in applying):
+    if (name := next((one for one in asked if one not in applying), None)) is not None:
         raise unknown(f"strategy for {models}", name, dict.fromkeys(usual))
 
 

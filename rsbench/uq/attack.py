@@ -21,15 +21,17 @@ from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.select_repair import with_repair
 from rsbench.attacks.square import FROM_A_START, PROBE, square_search
-from rsbench.attacks.threats import Threat
 from rsbench.core.choices import Effort
+from rsbench.threats import Ball
 from rsbench.uq.goals import ScoreGoal
-from rsbench.uq.scores import unsaturated
+from rsbench.uq.scores import needing
+from rsbench.uq.scores.base import GRADIENT
+from rsbench.uq.scores.function import unsaturated
 
 _FIRST_STEP = 0.75  # of ε, in a search that goes on from an earlier one
 _MOMENTUM = 0.7
-_PILOT = 8  # samples of each score that Square tries
-_MASKED = 0.25  # of the pilot: if Square wins more, the gradients are not to be trusted
+_FIRST_BATCH = 8  # samples of each score that Square tries
+_MASKED = 0.25  # of the first_share: if Square wins more, the gradients are not to be trusted
 
 
 class ScoreSchedule(NamedTuple):
@@ -50,7 +52,7 @@ SCHEDULES: dict[Effort, ScoreSchedule] = {
 class _Search:
     """Keeps each row's best point. A row leaves once its margin is above its entry of ``enough``."""
 
-    def __init__(self, oracle: ModelOracle, threat: Threat, enough: Tensor) -> None:
+    def __init__(self, oracle: ModelOracle, threat: Ball, enough: Tensor) -> None:
         self.oracle, self.threat, self.enough = oracle, threat, enough.to(threat.origin)
         self.rows = torch.arange(len(enough), device=self.enough.device)
         self.best = Best(threat.origin)
@@ -116,7 +118,7 @@ class ScoreAttack:
         """A search stops early only if it sees the score that the judge will see."""
         sign, is_random = self.goal.aim.sign, self._oracle.model.random
         return [
-            torch.inf if is_random or name == "odin" else sign * unsaturated(name, value)
+            torch.inf if is_random or needing(GRADIENT, [name]) else sign * unsaturated(name, value)
             for name, value in zip(self.goal.names, limits, strict=True)
         ]
 
@@ -141,13 +143,13 @@ class ScoreAttack:
 
     def _probe(self) -> None:
         still_open = self._open()
-        pilot = still_open & (still_open.cumsum(0) <= _PILOT)
-        masked = pilot.new_zeros(pilot.shape[1])
-        for search, rows, columns in self._on_scores(pilot):
+        first = still_open & (still_open.cumsum(0) <= _FIRST_BATCH)
+        masked = first.new_zeros(first.shape[1])
+        for search, rows, columns in self._on_scores(first):
             won = self._submit(rows, search.square(None, self._schedule.probe, PROBE), columns)
             self.probed, self.probe_wins = self.probed + len(won), self.probe_wins + int(won.sum())
-            masked = columns[won].bincount(minlength=len(masked)) > _MASKED * pilot.sum(0)
-        spared = pilot & self._oracle.model.random  # these have had their three chances
+            masked = columns[won].bincount(minlength=len(masked)) > _MASKED * first.sum(0)
+        spared = first & self._oracle.model.random  # these have had their three chances
         for search, rows, columns in self._on_scores(self._open() & masked & ~spared):
             start = self._judge.witnesses[rows, columns]
             self._submit(rows, search.square(start, self._schedule.queries, FROM_A_START), columns)
@@ -165,7 +167,8 @@ class ScoreAttack:
     def _submit(self, rows: Tensor, points: Tensor, columns: Tensor) -> Tensor:
         """[B] bool: which improved their own score. A point serves the other scores too, where that is free."""
         won, levels = torch.zeros_like(rows, dtype=torch.bool), torch.full_like(rows, self._level)
-        free = [k for k, name in enumerate(self.goal.names) if name != "odin" and not self._oracle.model.random]
+        costly = self.goal.names if self._oracle.model.random else needing(GRADIENT, self.goal.names)
+        free = [k for k, name in enumerate(self.goal.names) if name not in costly]
         end = 0
         for column, count in enumerate(columns.bincount().tolist()):
             at, checked = slice(end, end := end + count), [column, *(k for k in free if k != column)]

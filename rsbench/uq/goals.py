@@ -11,10 +11,10 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import Goal
 from rsbench.attacks.losses import Outputs, log_odds
 from rsbench.attacks.repair.repaired import Repaired
-from rsbench.attacks.threats.base import per_sample
-from rsbench.core.classifier import decide, rival_margin
+from rsbench.core.classifier import decide, margin_against
 from rsbench.core.compute import as_float64
-from rsbench.uq.scores import ScoreFunction, unsaturated
+from rsbench.threats.base import per_sample
+from rsbench.uq.scores.function import ScoreFunction, unsaturated
 
 _FORBIDDEN = -1e3  # below the unsaturated form of any score
 
@@ -68,7 +68,7 @@ class ScoreGoal(Goal):
 
     def margin(self, outputs: Outputs) -> Tensor:
         """The score itself, in its unsaturated form."""
-        model, raw, labels, rows, features = outputs = outputs._replace(raw=as_float64(outputs.raw))
+        model, raw, labels, rows, features, *_ = outputs = outputs._replace(raw=as_float64(outputs.raw))
         own = model.original_outputs(raw) if isinstance(model, Repaired) else raw
         values, chosen = raw.new_zeros(len(raw)), self.choices[rows].to(raw.device)
         for column in chosen.unique().tolist() if chosen.is_cpu else range(len(self.names)):
@@ -85,10 +85,10 @@ class ScoreGoal(Goal):
 
     def _constrained(self, values: Tensor, outputs: Outputs) -> Tensor:
         """``values`` where the answer is allowed; elsewhere far less, and rising towards an allowed answer."""
-        model, raw, labels = outputs[:3]
-        margin = rival_margin(model.class_scores(raw), labels.to(raw.device)).asinh()
+        _, raw, labels = outputs[:3]
+        margin = margin_against(outputs.class_scores(), labels.to(raw.device)).asinh()
         way_back = _FORBIDDEN + (margin if self.aim.answer == "other" else -margin)
-        return values.where(self.aim.allows(model.log_probs(raw.detach()), labels), way_back)
+        return values.where(self.aim.allows(outputs._replace(raw=raw.detach()).log_probs(), labels), way_back)
 
 
 def _only_for(rows: Tensor, batch: Tensor) -> Tensor:

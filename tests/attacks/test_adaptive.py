@@ -6,8 +6,10 @@ from torch import nn
 from toys import Around, broken_at, correct, exact_distance, linear_problem, passes
 
 import rsbench
+from rsbench.attacks.adaptive import tuning
 from rsbench.attacks.adaptive.scheduler import SCHEDULES
 from rsbench.models.external.wrapper import Wrapped
+from rsbench.threats import Linf
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def test_every_samples_smallest_eps_is_exact_for_a_linear_model(norm, grid, clas
     assert torch.equal(broken_at(results), points[torch.searchsorted(points, exact_distance(model, x, y, norm))])
 
 
-def test_a_rival_that_looks_far_but_is_steep_is_found():
+def test_a_class_that_looks_far_but_is_steep_is_found():
     layer = nn.Linear(2, 3)
     layer.load_state_dict({"weight": torch.tensor([[0.0, 0], [1, 0], [0, 60]]), "bias": torch.tensor([0, -1.5, -35])})
     model, x, y = nn.Sequential(nn.Flatten(), layer), torch.full((1, 1, 1, 2), 0.5), torch.tensor([0])
@@ -56,8 +58,8 @@ def test_it_matches_autoattack_at_under_a_tenth_of_its_passes(net, digits):
 @pytest.mark.parametrize(("first_steps", "is_repeated"), [(10, False), (1, True)])
 def test_a_longer_round_follows_only_if_the_costly_phases_broke_many(first_steps, is_repeated, monkeypatch):
     model, x, y = linear_problem(10, n=200)
-    schedule = replace(SCHEDULES["standard"], untargeted=first_steps, scout=int(not is_repeated), probe=0)
-    monkeypatch.setattr("rsbench.attacks.threats.Linf.first_step", 0.01 if is_repeated else 1.0)
+    schedule = replace(SCHEDULES["standard"], untargeted=first_steps, screening=int(not is_repeated), probe=0)
+    monkeypatch.setitem(tuning._TUNINGS, Linf, tuning.Tuning(first_step=0.01 if is_repeated else 1.0))
     found = []
     for has_short_runs in (True, False):
         monkeypatch.setitem(SCHEDULES, "standard", replace(schedule, has_short_runs=has_short_runs))
@@ -99,7 +101,9 @@ def test_more_effort_spends_more_and_finds_no_less(net, digits):
 @pytest.mark.usefixtures("unrepaired")
 def test_a_budget_that_ends_while_samples_still_break_is_reported(net, digits, monkeypatch):
     masked = Around(net, before=torch.Tensor.detach)
-    monkeypatch.setitem(SCHEDULES, "quick", replace(SCHEDULES["standard"], budget=30, reward=0, probe=1))
+    monkeypatch.setitem(
+        SCHEDULES, "quick", replace(SCHEDULES["standard"], max_passes=30, passes_per_success=0, probe=1)
+    )
     assert "still breaking" in " ".join(adaptive(masked, *digits, "0.1", effort="quick").notes)
     assert "still breaking" not in " ".join(adaptive(net, *digits, "0.1").notes)
 
@@ -132,7 +136,7 @@ def test_a_linear_model_of_many_unequal_classes_is_exact(classes, seed):
     assert torch.equal(broken_at(adaptive(model, x, y, eps)).isinf(), survivors(eps))
 
 
-def test_among_a_thousand_rivals_nearly_as_near_the_nearest_is_found_or_the_notes_say_that_some_were_not_tried():
+def test_among_a_thousand_classes_nearly_as_near_the_nearest_is_found_or_the_notes_say_that_some_were_not_tried():
     model, x, _ = linear_problem(1000, shape=(1, 16, 16), n=12)
     model[1].weight[0], model[1].bias[0] = 0, 25
     x, y = 0.5 + (x - 0.5) / 10, torch.zeros(12, dtype=torch.long)

@@ -12,11 +12,11 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.fuse import fused
 from rsbench.attacks.judge import CHANCES
 from rsbench.attacks.registry import ATTACKS
-from rsbench.attacks.threats import Linf
-from rsbench.attacks.threats.base import ThreatGrid
 from rsbench.core.compute import Batcher
 from rsbench.models.external.examine import examine
 from rsbench.models.external.spec import ModelSpec
+from rsbench.threats import Linf
+from rsbench.threats.base import ThreatGrid
 
 DRAWS = 16
 GRIDS = {"linf": "0:0.06:0.01", "l2": "0:0.28:0.04"}

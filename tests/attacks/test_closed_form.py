@@ -9,7 +9,7 @@ from toys import broken_at, exact_distance, linear_problem
 
 import rsbench
 from rsbench.attacks.registry import ATTACKS
-from rsbench.attacks.threats import NORMS
+from rsbench.threats import NORMS
 
 PRECISION = {torch.float64: 2**-23, torch.float32: 2**-23, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 """Inputs are held as float32, whatever the model's type."""
@@ -36,7 +36,7 @@ def check(seed):
     gap = distance - rounding, distance + rounding + 1e-4 * distance
 
     settings = {"norm": norm, "steps": 5, "queries": 20, "effort": "quick", "output": "logits"}
-    attacks = [name for name, attack in ATTACKS.items() if attack.only_norm in (None, NORMS[norm])]
+    attacks = [name for name, attack in ATTACKS.items() if issubclass(NORMS[norm], attack.threat)]
     results = rsbench.evaluate(model, x, y, grid, surrogate=exact, **settings)
     assert set(results.accuracy["attack"]) == {*attacks, "worst-case"}
     for attack in attacks:

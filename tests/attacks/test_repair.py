@@ -9,7 +9,7 @@ from toys import Around, Contrarian, HeadInNumpy, correct, passes
 
 import rsbench
 from rsbench.attacks.repair.repaired import Repair
-from rsbench.core.classifier import rival_margin
+from rsbench.core.classifier import margin_against
 from rsbench.models.external.examine import examine
 from rsbench.models.external.spec import ModelSpec
 
@@ -137,7 +137,7 @@ def test_adaptive_does_as_well_as_the_bare_networks_examples(plant, remedy, net,
     model, (x, y) = plant(net, digits), digits
     points = x.clone()
     for step in range(20):
-        margin = rival_margin(net(points.requires_grad_()), y)
+        margin = margin_against(net(points.requires_grad_()), y)
         points = points.detach() + 0.1 * (1 - step / 20) * torch.autograd.grad(margin.sum(), points)[0].sign()
         points = points.clamp(x - 0.1, x + 0.1).clamp(0, 1)
     transferred = int((examine(model, ModelSpec(), x[:4], 10).model.predict(points).classes == y).sum())

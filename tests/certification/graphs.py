@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from rsbench.attacks.threats import NORMS, ThreatGrid
 from rsbench.certification.region import Region
+from rsbench.threats import NORMS, ThreatGrid
 
 SHAPE = (2, 6, 5)
 

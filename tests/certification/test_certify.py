@@ -21,7 +21,7 @@ from rsbench.certification.smoothing import certified_radius
 from rsbench.core.classifier import decide
 from rsbench.core.focal_sets import FocalSets
 from rsbench.models.competitor import Blueprint
-from rsbench.models.registry import COMPETITORS
+from rsbench.training.registry import COMPETITORS
 
 FAST = {"effort": "quick", "timeout": 5}
 

@@ -118,6 +118,7 @@ TRACED = {
     "views of a buffer": through_views,
     "a constant written through NumPy": written_outside,
     "float64 and back": lambda v: v.double().float(),
+    "nearest neighbours": lambda v: F.interpolate(torch.cat([v, 0 * v], 1)[:, None], size=82)[:, 0, 41:42],
     "an unused output": lambda v: (v, v.exp().argmax(1).float())[0],
 }
 """Each gives back a value from 0 to 1, or is 1 where that is 1 and 0 where it is 0."""
@@ -151,6 +152,8 @@ REFUSED = {
     "an error of an index": fails(lambda v: torch.zeros(1).index_select(0, (2 * v[0]).long())),
     "an error of a division": fails(lambda v: torch.ones(1, dtype=torch.long) // (v < 0.5).long()),
     "an operator of another namespace": lambda v: not_a_relu(-v),
+    "a factor that rounds to 0": lambda v: v - v * 1e30 * 1e-46 * 1e16,
+    "a divisor that rounds to infinity": lambda v: v - v * 1e30 / 1e39 * 1e9,
     "other bits": lambda v: v.view(torch.int32).view(torch.float32),
 }
 ROUNDED = {

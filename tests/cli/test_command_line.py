@@ -96,7 +96,7 @@ def test_the_comparison_averages_over_seeds(project, cli):
         (["--eps", "8"], "8/255"),
         (["--model", "rs-nn"], "Did you mean 'rsnn'"),
         (["--attack", "pdg"], "Unknown attack 'pdg'"),
-        (["--attack", "pgd-published", "--norm", "l2"], "only in L∞"),
+        (["--attack", "pgd-published", "--norm", "l2"], "does not attack in L2"),
         (["--data", "missing.npz"], "Unknown data"),
         (["--limit", "0"], "--limit cannot be"),
         (["--backbone", "vgg"], "Unknown backbone"),

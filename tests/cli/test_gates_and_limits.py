@@ -82,7 +82,7 @@ def test_breaks_of_an_attack_that_was_cut_off_stay(net, digits, clock):
 def test_the_bar_shows_the_figure_while_it_falls(net, digits, monkeypatch, caplog):
     shown = []
     caplog.set_level(logging.INFO, "rsbench")
-    monkeypatch.setattr("rsbench.stages.watch._EVERY_SECONDS", 0)
+    monkeypatch.setattr("rsbench.runners.watch._EVERY_SECONDS", 0)
     monkeypatch.setattr("tqdm.tqdm.set_description_str", lambda _, text, refresh: shown.append(text))
     results = rsbench.evaluate(net, *digits, 0.1, attack="margin")
     figures = [float(text.rpartition(" ")[2][:-1]) for text in shown]

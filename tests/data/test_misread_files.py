@@ -1,6 +1,8 @@
 """Files that could be read wrongly. Each gives the clean result, or a message that names the cause."""
 
 import os
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +110,21 @@ def test_16_bits_are_scaled_and_12_bits_in_16_need_their_depth(suffix):
     with pytest.raises(InputError, match=r"reach only 3694 of 65535.*--bit-depth 12"):
         read()
     assert np.array_equal(read(bit_depth=12).test.images()[0, 0], PIXELS)
+
+
+def test_colours_of_12_bits_in_16_and_pixels_of_0_and_1_are_refused():
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    rows = b"".join(b"\0" + row.tobytes() for row in (16 * PIXELS.astype(int)).repeat(3, 1).astype(">u2"))
+    parts = b"IHDR" + struct.pack(">IIBBBBB", 6, 4, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"
+    save("a/1.png", "b/1.png", image=Image.fromarray(PIXELS % 20 // 10))
+    with pytest.raises(InputError, match="reach only 1 of 255"):
+        read()
+    for file in Path("d").glob("*/1.png"):
+        file.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+    with pytest.raises(InputError, match="16"):
+        read()
 
 
 def test_predict_reads_its_files_as_carefully(project):

@@ -18,7 +18,7 @@ from toys import tables
 import rsbench
 from rsbench.config.settings import checked_settings
 from rsbench.execution.executors import JobResult, Slurm
-from rsbench.stages import checkpoints
+from rsbench.runners import checkpoints
 
 SLOW_IMPORTS = ("torch._dynamo", "matplotlib.figure", "sklearn.datasets", "sklearn.covariance", "scipy.stats")
 STUDY = """
@@ -53,21 +53,21 @@ def command(*arguments):
 
 @pytest.mark.slow
 def test_units_run_in_the_order_of_their_needs_and_a_failure_holds_up_only_its_own(cli, monkeypatch, tmp_path):
-    waves, broken = [], {"train rsnn (seed 0)"}
+    batches, broken = [], {"train rsnn (seed 0)"}
 
     def run(_, works):
-        waves.append([work.args[-1] for work in works])
+        batches.append([work.args[-1] for work in works])
         return [JobResult(error="no luck", log="x.log") if w.args[-1] in broken else JobResult(w()) for w in works]
 
     monkeypatch.setattr("rsbench.execution.executors.Local.run", run)
     flags = ["run", "--config", "study.toml", "--workers", 2, "--out", "spread"]
     assert "train rsnn (seed 0): no luck. Its log is x.log\n4 more needed them" in cli(*flags, status=1)
-    assert sorted(waves[0]) == ["train cnn (seed 0)", "train surrogate (seed 0)"]
-    assert "audit cnn (seed 0)" in waves[2] and not Path("spread/accuracy.csv").exists()
+    assert sorted(batches[0]) == ["train cnn (seed 0)", "train surrogate (seed 0)"]
+    assert "audit cnn (seed 0)" in batches[2] and not Path("spread/accuracy.csv").exists()
     broken.clear()
-    waves.clear()
+    batches.clear()
     cli(*flags)
-    again = [unit for wave in waves for unit in wave if unit.startswith(("train", "attack", "budget"))]
+    again = [unit for batch in batches for unit in batch if unit.startswith(("train", "attack", "budget"))]
     assert again == ["train rsnn (seed 0)", *(f"attack rsnn (seed 0), shard {k}" for k in (0, 1))]
     rsbench.run(config="study.toml", out="plain")
     assert tables(tmp_path / "spread") == tables(tmp_path / "plain")

@@ -5,11 +5,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from faults import FAULTS
 from torch import nn
 from toys import Around, Contrarian, HeadInNumpy, correct, digits_cnn, tables
 
 import rsbench
+from benchmarks.support.faults import FAULTS
 from rsbench.attacks.adaptive.scheduler import SCHEDULES
 from rsbench.masking.verdict import is_significant
 

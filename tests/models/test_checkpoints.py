@@ -95,6 +95,13 @@ def test_a_moving_average_of_the_parameters_alone_must_be_chosen_or_passed_over(
     )
 
 
+def test_a_moving_average_in_a_list_or_under_other_names_is_not_passed_over(net):
+    average = net.state_dict()
+    for saved in ([average], {name.replace(".", "_"): value for name, value in average.items()}):
+        with pytest.raises(InputError, match="ema"):
+            loaded(net, {"model": halved(average), "ema": saved})
+
+
 def test_a_lora_adapter_is_called_one(cli, project):
     Path("tuned").mkdir()
     Path("tuned/adapter_config.json").write_text("{}")

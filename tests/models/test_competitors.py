@@ -10,7 +10,7 @@ from rsbench.data.named import load_digits
 from rsbench.models import dirichlet
 from rsbench.models.backbones import Backbone
 from rsbench.models.competitor import Blueprint
-from rsbench.models.edl import EDL, EvidentialOptions
+from rsbench.models.competitors.edl import EDL, EvidentialOptions
 
 
 @pytest.fixture

@@ -15,15 +15,16 @@ from torch.nn import functional as F
 from toys import COMPETITORS as USUAL
 
 import rsbench
-from rsbench.core.classifier import rival_margin
+from rsbench.core.classifier import margin_against
 from rsbench.core.course import Batch, Course
 from rsbench.core.domain import Domain
 from rsbench.data.dataset import as_pixels
 from rsbench.data.named import load_digits
 from rsbench.models.competitor import Blueprint
-from rsbench.models.registry import COMPETITORS, registry_with
-from rsbench.models.self_paced import sample_weights
+from rsbench.models.competitors.self_paced import sample_weights
 from rsbench.storage.store import Store
+from rsbench.training.methods.adversarial import perturbed
+from rsbench.training.registry import COMPETITORS, registry_with
 
 FURTHER = [name for name in COMPETITORS if name not in USUAL]
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
@@ -171,8 +172,8 @@ def test_adversarial_training_finds_the_worst_point_where_the_models_own_loss_is
 
     assert not torch.autograd.grad(model.loss(saturated(x), LABELS).sum(), x)[0].any()
     batch = batch_of(saturated, x.detach(), course=Course(LABELS, 1, Domain.of("table"), None))
-    assert torch.allclose(model.perturbed(batch).flatten(1), 0.1 * slope.sign().expand(6, -1))
-    assert model.training and model.perturbed(replace(batch, progress=0.1)).abs().max() == pytest.approx(0.05)
+    assert torch.allclose(perturbed(model, batch).flatten(1), 0.1 * slope.sign().expand(6, -1))
+    assert model.training and perturbed(model, replace(batch, progress=0.1)).abs().max() == pytest.approx(0.05)
 
 
 @pytest.mark.slow
@@ -197,7 +198,7 @@ def test_every_further_competitor_learns_and_goes_through_every_stage(digits):
     assert margins["cnn-adv"] > margins["cnn"] + 0.1
 
     scaled, validation = rsbench.load_model("out", "temperature"), load_digits().for_training()[1]
-    assert torch.equal(rival_margin(scaled(x), y) < 0, rival_margin(model(x), y) < 0)
+    assert torch.equal(margin_against(scaled(x), y) < 0, margin_against(model(x), y) < 0)
     losses = [F.cross_entropy(scaled(as_pixels(validation.images())) * k, validation.labels) for k in (0.95, 1, 1.05)]
     assert losses[1] == min(losses)
 
@@ -244,7 +245,7 @@ def test_a_curriculum_with_sgd_resumes_after_any_epoch(monkeypatch):
         put(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("rsbench.stages.checkpoints.SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr("rsbench.runners.checkpoints.SAVE_EVERY_SECONDS", 0)
     with monkeypatch.context() as patch:
         patch.setattr(Store, "put", put_then_die)
         for _ in range(18):

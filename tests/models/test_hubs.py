@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rsbench import InputError
-from rsbench.models.external.factory import build
+from rsbench.models.external.loaders import build
 
 pytestmark = pytest.mark.slow
 

@@ -11,12 +11,12 @@ import rsbench
 from rsbench.attacks.attack import Attack, run_attack
 from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.deployed import DeployedModel
-from rsbench.attacks.threats import Linf, ThreatGrid
 from rsbench.core.compute import Batcher
 from rsbench.core.domain import Domain
 from rsbench.data.regression import load_regression
 from rsbench.regression.attack import Deviation, deviate
 from rsbench.regression.competitors import REGRESSORS
+from rsbench.threats import Linf, ThreatGrid
 
 SMALL = {"data": "line.csv", "target": "y", "splits": 1, "epochs": 40, "eps": 0, "steps": 4, "out": "out"}
 

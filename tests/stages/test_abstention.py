@@ -25,11 +25,11 @@ class WithScore(nn.Module):
 
 
 def can_be_fooled(linear, x, label, eps, above):
-    """A linear program for each rival, which must beat the true class and be accepted."""
+    """A linear program for each target, which must beat the true class and be accepted."""
     rows = torch.cat([linear.weight, linear.bias[:, None]], dim=1).detach().double().numpy()
-    for rival in {0, 1, 2} - {label}:
-        accepted = rows[3] - (rows[rival] if above is None else np.eye(rows.shape[1])[-1] * above)
-        limits = np.array([rows[label] - rows[rival], accepted])
+    for target in {0, 1, 2} - {label}:
+        accepted = rows[3] - (rows[target] if above is None else np.eye(rows.shape[1])[-1] * above)
+        limits = np.array([rows[label] - rows[target], accepted])
         box = [(max(0, value - eps), min(1, value + eps)) for value in x.tolist()]
         if linprog(np.zeros(len(x)), limits[:, :-1], -limits[:, -1], bounds=box).success:
             return True

@@ -7,7 +7,7 @@ from toys import correct
 
 import rsbench
 from rsbench import InputError
-from rsbench.attacks.threats import NORMS
+from rsbench.threats import NORMS
 
 
 @pytest.mark.parametrize("saves", [False, True])

@@ -15,8 +15,8 @@ from rsbench.core.compute import Batcher
 from rsbench.core.domain import Domain
 from rsbench.data.named import load_digits
 from rsbench.data.pools import joined, repeated
-from rsbench.models.registry import COMPETITORS
-from rsbench.stages.checkpoints import CheckpointCache
+from rsbench.runners.checkpoints import CheckpointCache
+from rsbench.training.registry import COMPETITORS
 from rsbench.uq.acquisition import acquire
 
 SMALL = {"backbone": "mlp", "epochs": 10, "learning_rate": 0.01, "budget": 35, "pool": 200, "limit": 100, "out": "out"}

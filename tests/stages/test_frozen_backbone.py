@@ -10,7 +10,7 @@ from toys import COMPETITORS
 import rsbench
 from rsbench import InputError
 from rsbench.models.backbones import Backbone
-from rsbench.stages.stored_features import StoredFeatures
+from rsbench.runners.stored_features import StoredFeatures
 
 FROZEN = {"backbone": "timm:test_resnet", "pretrained": True, "freeze_backbone": True, "dense": [32, 16]}
 FROZEN |= {"train_limit": 200, "limit": 12, "epochs": 20, "learning_rate": 0.01, "method": "confusion", "out": "out"}
@@ -42,7 +42,7 @@ def test_features_are_extracted_once_also_after_a_kill_and_the_backbone_stays(we
         return extract(self, images)
 
     monkeypatch.setattr(StoredFeatures, "_extract", counted)
-    monkeypatch.setattr("rsbench.stages.stored_features._AT_ONCE", 100)
+    monkeypatch.setattr("rsbench.runners.stored_features._AT_ONCE", 100)
     settings = FROZEN | {"model": "cnn,rsnn", "seeds": [0, 1], "epochs": 1}
     with pytest.raises(KeyboardInterrupt):
         rsbench.train(**settings)
@@ -57,7 +57,7 @@ def test_features_are_extracted_once_also_after_a_kill_and_the_backbone_stays(we
 def test_training_on_features_gives_the_model_that_images_give(digits, monkeypatch):
     settings = FROZEN | {"model": "cnn", "epochs": 2, "optimiser": "sgd", "label_noise": 0.2}
     rsbench.train(**settings)
-    monkeypatch.setattr("rsbench.models.cnn.CNN.trains_on_pixels", True)
+    monkeypatch.setattr("rsbench.models.competitors.cnn.CNN.trains_on_pixels", True)
     rsbench.train(**settings | {"out": "pixels"})
     stored, direct = (rsbench.load_model(out, "cnn")(digits[0]) for out in ("out", "pixels"))
     torch.testing.assert_close(stored, direct, atol=1e-4, rtol=0)
@@ -67,7 +67,7 @@ def test_training_on_features_gives_the_model_that_images_give(digits, monkeypat
 def test_clean_scores_from_stored_features_are_those_of_the_pixels(monkeypatch, score):
     settings = FROZEN | {"model": "cnn", "epochs": 2, "score": score, "eps": 0}
     stored = rsbench.uncertainty(**settings)
-    monkeypatch.setattr("rsbench.stages.runner.AttackRunner.for_clean_pass", lambda _, split: split)
+    monkeypatch.setattr("rsbench.runners.attacks.AttackRunner.for_clean_pass", lambda _, split: split)
     direct = rsbench.uncertainty(**settings | {"out": "pixels"})
     pd.testing.assert_frame_equal(stored.calibration, direct.calibration, atol=1e-4)
     pd.testing.assert_frame_equal(stored.ood, direct.ood, atol=1e-4)

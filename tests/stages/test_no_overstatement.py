@@ -16,7 +16,7 @@ import rsbench
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.select_repair import select_repairs, unless_it_fails
 from rsbench.core import compute
-from rsbench.models.external.saved import from_file
+from rsbench.models.external.loaders.saved import from_file
 
 QUANTISED = """
 import torch, rsbench
@@ -82,6 +82,13 @@ def test_the_gate_counts_no_sample_that_stood_still(cli, project):
     assert "no attack could move" in cli(*gate, "fgsm", status=1) and "fails the gate" in cli(
         *gate, "adaptive", status=3
     )
+
+
+@pytest.mark.parametrize("attack", [["torchattacks:PGD"], ["pgd", "--toward", "1"]])
+def test_no_kind_of_attack_passes_the_gate_by_standing_still(attack, cli, project):
+    Path("net.py").write_text(Path("net.py").read_text().replace("forward(x)", "forward((16 * x).round() / 16)"))
+    flags = ["--eps", "0.4", "--limit", 12, "--fail-under", 0.2, "--effort", "quick"]
+    cli(*project[:9], *flags, "--attack", *attack, status=(1, 3))
 
 
 def test_an_audit_of_one_model_names_the_verdicts_that_leave(cli):

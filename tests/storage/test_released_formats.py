@@ -36,7 +36,13 @@ def run(request):
 
 
 def stored(run):
-    return {file: file.read_bytes() for file in run.glob("store/**/*") if file.suffix in (".json", ".safetensors")}
+    """Without the attacks on uncertainty, which are made again for their examples if format 1 lacks those."""
+    files = (file for file in run.glob("store/**/*") if file.suffix in (".json", ".safetensors"))
+    return {
+        file: file.read_bytes()
+        for file in files
+        if "uncertainty" not in f"{file}{file.with_suffix('.json').read_text()}"
+    }
 
 
 def test_it_opens_and_verifies(run, digits):
@@ -77,7 +83,7 @@ def new_results(before, after):
 def test_a_repeated_command_recomputes_only_what_was_corrected_and_gives_the_same_tables(run):
     """Those are some attacks, and the audit's checks where its verdict is now at another ε."""
     before = stored(run)
-    names = ("accuracy", "samples", "comparison", "flags", "ood", "audit/accuracy", "uncertainty/cost")
+    names = ("accuracy", "samples", "comparison", "flags", "ood", "audit/accuracy")
     tables = {name: pd.read_csv(run / f"{name}.csv") for name in names}
     rsbench.run(config="run.toml", out=run)
     after = stored(run)

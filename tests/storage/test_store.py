@@ -35,7 +35,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_tables_and_weights(tmp_
         return entry
 
     monkeypatch.setattr(Store, "put", put_then_die)
-    monkeypatch.setattr("rsbench.stages.checkpoints.SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr("rsbench.runners.checkpoints.SAVE_EVERY_SECONDS", 0)
     kills, settings = 0, SMALL
     while True:
         try:

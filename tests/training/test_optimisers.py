@@ -7,8 +7,8 @@ from torch import nn
 import rsbench
 from rsbench.core.compute import Batcher
 from rsbench.data.named import load_digits
-from rsbench.models.cnn import CNN
 from rsbench.models.competitor import Blueprint, Options
+from rsbench.models.competitors.cnn import CNN
 from rsbench.training.loop import Recipe, Trainer
 from rsbench.training.optimisers import build_optimisers, orthogonalised
 

@@ -20,9 +20,9 @@ from rsbench.models import dirichlet
 from rsbench.models.external.examine import examine
 from rsbench.models.external.spec import ModelSpec
 from rsbench.uq import metrics
-from rsbench.uq.mahalanobis import fit_gaussians
 from rsbench.uq.penalty import diagnose
-from rsbench.uq.scores import ScoreFunction, feature_layer, obstacles
+from rsbench.uq.scores import SCORES
+from rsbench.uq.scores.function import ScoreFunction, feature_layer, why_unsupported
 
 random = np.random.default_rng
 
@@ -121,9 +121,8 @@ def test_mutual_information_of_a_beta_agrees_with_integration():
 def test_generic_scores_agree_with_their_papers_formulas(net, digits):
     x, y = digits
     model, features = examine(net, ModelSpec(), x[:4], 10).model, net[:-1](x).detach().double()
-    gauge = ScoreFunction(
-        DeployedModel(model, 1, Batcher(32)), fit_gaussians(features[:70], y[:70]), feature_layer(model, x[:4])[0]
-    )
+    fitted = {"mahalanobis": SCORES["mahalanobis"].fit(features[:70], y[:70])}
+    gauge = ScoreFunction(DeployedModel(model, 1, Batcher(32)), fitted, feature_layer(model, x[:4])[0])
     found = gauge.read(["msp", "entropy", "energy", "odin", "mahalanobis"], x, y)[1]
     start = x.clone().requires_grad_()
     z = net(start).double()
@@ -142,7 +141,7 @@ def test_generic_scores_agree_with_their_papers_formulas(net, digits):
 @pytest.mark.parametrize("name", COMPETITORS)
 def test_every_score_is_higher_on_a_blend_of_two_classes(trained_run, digits, name):
     (x, y), model = digits, rsbench.load_model(trained_run, name)
-    names = [score for score, why in obstacles(model, x[:2], 4).items() if not why and score != "mahalanobis"]
+    names = [score for score, why in why_unsupported(model, x[:2], 4, False).items() if not why]
     blends = ((x + x.roll(1, 0)) / 2)[y != y.roll(1)]
     sure, unsure = (
         ScoreFunction(DeployedModel(model, 4, Batcher(128))).read(names, part, y[: len(part)])[1].T

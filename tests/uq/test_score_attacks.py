@@ -12,14 +12,14 @@ from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.judge import Judge
-from rsbench.attacks.threats import NORMS, Linf
-from rsbench.attacks.threats.base import ThreatGrid
 from rsbench.core.compute import Batcher
 from rsbench.models.external.examine import examine
 from rsbench.models.external.spec import ModelSpec
+from rsbench.threats import NORMS, Linf
+from rsbench.threats.base import ThreatGrid
 from rsbench.uq import goals as aims
 from rsbench.uq.attack import ScoreAttack
-from rsbench.uq.scores import ScoreFunction
+from rsbench.uq.scores.function import ScoreFunction
 
 Found = namedtuple("Found", "scores probed wins")
 

@@ -4,8 +4,6 @@ Steps that follow whichever is unmet zigzag. This one climbs a blend of both, wi
 moves towards the unmet one, as a Lagrange multiplier does.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -16,25 +14,25 @@ from rsbench.attacks.losses import Loss, Outputs
 _FIRST_CHANGE, _DECAY = 1.0, 0.9  # of the weight's logit, in each step
 
 
-def seek_acceptance(state: SearchState, rivals: int, steps: int) -> None:
+def seek_acceptance(state: SearchState, targets: int, steps: int) -> None:
     """Down the grid, each sample at the largest ε that has not broken it."""
     context = state.context
     for level in reversed(range(len(context.grid))):
-        for rival in state.promising_rivals()[:rivals]:
+        for target in state.promising_targets()[:targets]:
             rows = (context.judge.level == level + 1).nonzero()[:, 0]
             if len(rows):
-                context.ascend(rows, torch.full_like(rows, level), context.x[rows], cosine(_blend(rival), steps))
+                context.ascend(rows, torch.full_like(rows, level), context.x[rows], cosine(_blend(target), steps))
 
 
-def _blend(rivals: Tensor) -> Loss:
-    logits, changes = (torch.full_like(rivals, start, dtype=torch.float32) for start in (0.0, _FIRST_CHANGE))
+def _blend(targets: Tensor) -> Loss:
+    logits, changes = (torch.full_like(targets, start, dtype=torch.float32) for start in (0.0, _FIRST_CHANGE))
 
     def loss(outputs: Outputs) -> Tensor:
-        aimed: Any = outputs.model
-        _, raw, labels, rows, _ = outputs
-        scores = aimed.model.class_scores(raw)
-        lead = (scores.gather(1, rivals[rows, None]) - scores.gather(1, labels[:, None]))[:, 0]
-        excess = aimed.rule.excess(aimed.model, raw, scores, rivals[rows])
+        model, raw, labels, rows, _, rule, _ = outputs
+        assert rule
+        scores = model.class_scores(raw)
+        lead = (scores.gather(1, targets[rows, None]) - scores.gather(1, labels[:, None]))[:, 0]
+        excess = rule.excess(model, raw, scores, targets[rows])
         logits[rows] += changes[rows] * ((lead < 0).float() - (excess > 0).float())
         changes[rows] *= _DECAY
         return logits[rows].sigmoid() * lead - (-logits[rows]).sigmoid() * excess

@@ -8,14 +8,16 @@ from torch import Tensor
 from rsbench.attacks.adaptive import phases
 from rsbench.attacks.adaptive.acceptance import seek_acceptance
 from rsbench.attacks.adaptive.minimum_norm import MinimumNorm
+from rsbench.attacks.adaptive.parameters import search_parameters
 from rsbench.attacks.adaptive.places import search_places
-from rsbench.attacks.adaptive.rivals import nearest_rivals
 from rsbench.attacks.adaptive.scheduler import SCHEDULES, BudgetScheduler, Schedule
 from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.adaptive.subsets import search_subsets
+from rsbench.attacks.adaptive.targets import nearest_targets
+from rsbench.attacks.adaptive.tuning import tuning_of
 from rsbench.attacks.context import AttackConfig, AttackContext
 from rsbench.attacks.select_repair import Selection, applied, select_repairs
-from rsbench.attacks.threats.base import ThreatGrid, as_images
+from rsbench.threats.base import ThreatGrid, as_images
 
 _STRIDE = 4  # a descent skips this part of the levels left: a try that fails costs about four that succeed
 
@@ -23,7 +25,9 @@ _STRIDE = 4  # a descent skips this part of the levels left: a try that fails co
 def adaptive_passes(config: AttackConfig, grid: ThreatGrid) -> float:
     """A grid costs up to twice one ε."""
     return (
-        {"quick": 60, "standard": 150, "thorough": 1400}[config.effort] * grid.norm.cost * (2 - 1 / max(1, len(grid)))
+        {"quick": 60, "standard": 150, "thorough": 1400}[config.effort]
+        * tuning_of(grid.norm).cost
+        * (2 - 1 / max(1, len(grid)))
     )
 
 
@@ -33,14 +37,16 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
     The samples broken there then move down the grid together, each to its own level. Further repairs then get a short
     run on the survivors, and go on if that breaks any. One that keeps the model's values always does.
     """
+    if not context.grid.is_ball:
+        return search_parameters(context)
     schedule = schedule or SCHEDULES[context.config.effort]
     selection = selection or select_repairs(context.oracle, context.grid.around(context.x))
     repairs = [*selection.repairs]
     if context.oracle.model.random and not context.oracle.model.trusted_gradients:
-        context = replace(context, holds_back=True)
+        context = replace(context, defer_marginal=True)
         repairs.sort(key=lambda repair: repair is not selection.exact)  # which gets the judge's few chances first
     schedule = schedule.for_noise() if context.oracle.model.random and not repairs[0].blind else schedule
-    if selection.is_approximate or context.grid.norm.is_discrete:
+    if selection.is_approximate or tuning_of(context.grid.norm).is_discrete:
         schedule = schedule.with_longer_runs()
     for repair in repairs:
         state = SearchState(replace(context, oracle=context.oracle.repaired(repair)))
@@ -70,7 +76,7 @@ def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
         search_places(state, rows, schedule.places)
         if BudgetScheduler(state, schedule, rows).run() and schedule.has_short_runs:
             BudgetScheduler(state, schedule.with_longer_runs(), rows).run()
-        if context.holds_back:  # the judge's draws are other ones, so a point that fails our own may yet hold
+        if context.defer_marginal:  # the judge's draws are other ones, so a point that fails our own may yet hold
             left = state.unbroken(rows)
             context.hold(left, state.point[left], state.level[left], torch.full_like(left, -1.0, dtype=torch.float32))
         context.flush(final=True)
@@ -81,14 +87,16 @@ def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
 
 
 def _survey(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
-    """A margin can look safe because it faces the wrong rival, or because the gradients are masked."""
-    if schedule.scout and len(rows := state.unbroken(rows)):
-        ranked = nearest_rivals(state, rows, schedule.rivals) if state.has_many_rivals else state.promising_rivals()[1:]
-        rivals = ranked[:, rows]
+    """A margin can look safe because it faces the wrong target, or because the gradients are masked."""
+    if schedule.screening and len(rows := state.unbroken(rows)):
+        ranked = (
+            nearest_targets(state, rows, schedule.targets) if state.has_many_classes else state.promising_targets()[1:]
+        )
+        targets = ranked[:, rows]
         for runs, own in zip(
-            *(part.split(state.most_runs) for part in (rows.repeat(len(rivals)), rivals.flatten())), strict=True
+            *(part.split(state.most_runs) for part in (rows.repeat(len(targets)), targets.flatten())), strict=True
         ):
-            phases.targeted(state, runs, schedule.scout, own, softer=0)
+            phases.targeted(state, runs, schedule.screening, own, softer=0)
     if schedule.probe:
         phases.probe(state, state.unbroken(rows), schedule.probe)
 

@@ -1,6 +1,6 @@
 """The phases of ``adaptive``. Each attacks the given rows at their current ε, for ``length`` steps or queries.
 
-A row may come several times. Its runs then share a batch, and differ in their rival or their start.
+A row may come several times. Its runs then share a batch, and differ in their target or their start.
 """
 
 import math
@@ -12,22 +12,23 @@ from torch import Tensor
 
 from rsbench.attacks import losses
 from rsbench.attacks.adaptive.state import SearchState
+from rsbench.attacks.adaptive.tuning import tuning_of
 from rsbench.attacks.ascent import Steps, cosine
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.observers import BestOfSeveral
 from rsbench.attacks.oracle import Response
 from rsbench.attacks.soft_relu import narrowing
 from rsbench.attacks.square import FROM_A_START, PROBE
-from rsbench.attacks.threats.base import per_sample
 from rsbench.core import noise
-from rsbench.core.classifier import rival_margin
+from rsbench.core.classifier import margin_against
+from rsbench.threats.base import per_sample
 
 _SOFTER = (0.7, 2.5)  # the range of the softness of a restart, over the usual one
 _DIVERSIFYING_STEPS = 2
 _FIRST_POLISH = 0.25  # of ε
 _SHRINKING_SHARE = 0.5  # of the steps; the rest are inside the true ball
 _FIRST_SHRINK = (3.0, 10.0)  # the range, in radii, of the first step
-_SPARE = 0.25  # of a batch of runs side by side, which stays full for so long
+_COMPACT_AT = 0.25  # of a batch of runs side by side, which stays full for so long
 AT_ONCE = (4, 8)  # the fewest and the most trials of Square for one sample, if it has several
 _TRIED_EVERY = 8  # steps
 _MARGIN = MISCLASSIFICATION.loss
@@ -38,8 +39,8 @@ def _ascend(state: SearchState, rows: Tensor, start: Tensor, steps: Steps, side_
     so it is done in bulk. A user's model may be far noisier, and has every success tried.
     """
     if len(rows):
-        context = replace(state.context, spare=_SPARE) if side_by_side else state.context
-        every = _TRIED_EVERY if context.oracle.model.random and not context.holds_back else 1
+        context = replace(state.context, compact_at=_COMPACT_AT) if side_by_side else state.context
+        every = _TRIED_EVERY if context.oracle.model.random and not context.defer_marginal else 1
         in_bulk = partial(BestOfSeveral, queries=len(steps) + 1, every=every)
         context.ascend(rows, state.level[rows], start, steps, state.record, side_by_side, in_bulk)
 
@@ -50,7 +51,7 @@ def _search(
     def best_margin(response: Response, these: Tensor) -> Tensor:
         return state.margins_of(response, these).amax(1)
 
-    context = replace(state.context, spare=_SPARE) if at_once > 1 else state.context
+    context = replace(state.context, compact_at=_COMPACT_AT) if at_once > 1 else state.context
     context.search(rows, state.level[rows], queries, start, span, state.record, score=best_margin, at_once=at_once)
 
 
@@ -65,8 +66,8 @@ def _between(state: SearchState, low: float, high: float) -> float:
 
 
 def _soft_steps(state: SearchState, loss: losses.Loss, length: int, softer: float = 1.0) -> Steps:
-    norm = state.context.grid.norm
-    return narrowing(cosine(loss, length, norm.first_step), softer * norm.softness)
+    tuning = tuning_of(state.context.grid.norm)
+    return narrowing(cosine(loss, length, tuning.first_step), softer * tuning.softness)
 
 
 def untargeted(state: SearchState, rows: Tensor, length: int) -> None:
@@ -75,9 +76,9 @@ def untargeted(state: SearchState, rows: Tensor, length: int) -> None:
     _ascend(state, rows, start, _soft_steps(state, _MARGIN, length), side_by_side=False)
 
 
-def targeted(state: SearchState, rows: Tensor, length: int, rivals: Tensor, softer: float = 1.0) -> None:
-    """From the clean image towards each row's one of ``rivals``."""
-    towards = losses.towards(rivals, state.context.labels[rows], state.margins.shape[1])
+def targeted(state: SearchState, rows: Tensor, length: int, targets: Tensor, softer: float = 1.0) -> None:
+    """From the clean image towards each row's one of ``targets``."""
+    towards = losses.towards(targets, state.context.labels[rows], state.margins.shape[1])
     _ascend(state, rows, state.context.x[rows], _soft_steps(state, towards, length, softer))
 
 
@@ -110,7 +111,7 @@ def polish(state: SearchState, rows: Tensor, length: int) -> None:
 
     A row's first run starts at that point itself.
     """
-    steps = cosine(lambda out: rival_margin(out.model.log_probs(out.raw), out.labels), length, _FIRST_POLISH)
+    steps = cosine(lambda out: margin_against(out.model.log_probs(out.raw), out.labels), length, _FIRST_POLISH)
     repeats = (rows[:, None] == rows).tril(-1).sum(1)
     start = state.point[rows].lerp(_random_start(state, rows), per_sample(0.1 * repeats, state.point).to(state.point))
     _ascend(state, rows, start, steps)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rsbench.attacks import losses
 from rsbench.attacks.adaptive.state import SearchState
+from rsbench.attacks.adaptive.tuning import tuning_of
 from rsbench.attacks.ascent import cosine, projected_ascent
 from rsbench.attacks.best import Best
 from rsbench.attacks.goals import MISCLASSIFICATION
@@ -49,9 +50,9 @@ def _search(state: SearchState, rows: Tensor, places: Tensor, most: int) -> None
     spacing = max(1, round(float(places.max()) / max(len(line.unique()) for line in places.T) / 2))
     shifts = spacing * _NEIGHBOURS.to(places).repeat(found.places.shape[1] // len(_NEIGHBOURS), 1)
     found = _ascend(state, found._replace(places=found.places + shifts), _STEPS)
-    rivals = state.promising_rivals().T[found.rows]
-    aimed = found.best(later, rivals.shape[1])
-    aimed = _ascend(state, aimed, _STEPS, rivals.repeat(1, aimed.places.shape[1] // rivals.shape[1]), afresh=True)
+    targets = state.promising_targets().T[found.rows]
+    aimed = found.best(later, targets.shape[1])
+    aimed = _ascend(state, aimed, _STEPS, targets.repeat(1, aimed.places.shape[1] // targets.shape[1]), afresh=True)
     left = torch.isin(found.rows, aimed.rows)
     both = (
         torch.cat([one[left], other], dim=1)
@@ -61,7 +62,7 @@ def _search(state: SearchState, rows: Tensor, places: Tensor, most: int) -> None
 
 
 def _ascend(
-    state: SearchState, given: _Candidates, steps: int, rivals: Tensor | None = None, afresh: bool = False
+    state: SearchState, given: _Candidates, steps: int, targets: Tensor | None = None, afresh: bool = False
 ) -> _Candidates:
     """Gives each candidate at its best iterate, for the samples that stay unbroken."""
     context, (n, count) = state.context, given.places.shape[:2]
@@ -83,9 +84,12 @@ def _ascend(
         return None if left is None else (left[:, None] * count + torch.arange(count, device=left.device)).flatten()
 
     loss: losses.Loss = MISCLASSIFICATION.loss
-    if rivals is not None:
-        loss = losses.towards(rivals.flatten(), oracle.labels, state.margins.shape[1])
-    plan = [*narrowing(cosine(loss, steps, 1.0 if steps < _LAST_STEPS else 0.5), threat.softness), (None, 0.0)]
+    if targets is not None:
+        loss = losses.towards(targets.flatten(), oracle.labels, state.margins.shape[1])
+    plan = [
+        *narrowing(cosine(loss, steps, 1.0 if steps < _LAST_STEPS else 0.5), tuning_of(type(threat)).softness),
+        (None, 0.0),
+    ]
     projected_ascent(oracle, threat, torch.arange(n * count, device=points.device), points, plan, observe)
     context.flush()
     left = state.is_unbroken(given.rows)

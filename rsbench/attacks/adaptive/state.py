@@ -7,13 +7,13 @@ from rsbench.attacks.best import Best
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.oracle import Response
 
-MAX_RIVALS = 9
+MAX_TARGETS = 9
 _VALUES_AT_ONCE = 2**21
 _BATCHES, _BATCH_SHARE = (32, 128), 0.6
 
 
 class SearchState:
-    """Every table has an entry for each row of the context. A *margin* is a rival's class score less the truth's."""
+    """Every table has an entry for each row of the context. A *margin* is a target's class score less the truth's."""
 
     def __init__(self, context: AttackContext) -> None:
         self.context = context
@@ -26,8 +26,8 @@ class SearchState:
         (self.point,) = self._best.tables
         """Where the best margin was seen."""
         self.margins = context.x.new_full((len(context.x), context.oracle.model.n_classes), -torch.inf)
-        """[n, N]: the best seen for each rival."""
-        self.has_many_rivals = self.margins.shape[1] > MAX_RIVALS + 1 and context.goal.target_classes is None
+        """[n, N]: the best seen for each target."""
+        self.has_many_classes = self.margins.shape[1] > MAX_TARGETS + 1 and context.goal.target_classes is None
         self.masked = torch.zeros_like(context.labels, dtype=torch.bool)
         """Where a gradient was zero, or a few random queries did better, so that a wide gap means little."""
 
@@ -48,18 +48,18 @@ class SearchState:
         margins = (response.scores - response.scores.gather(1, truth)).to(self.margins).scatter(1, truth, -torch.inf)
         return margins.masked_fill(margins.isnan(), -torch.inf)
 
-    def gap(self, rows: Tensor, rivals: Tensor | None = None) -> Tensor:
-        """How far the best margin is from 0: that of any rival, or of each sample's one of ``rivals`` [n]."""
-        return -(self.margins[rows].amax(1) if rivals is None else self.margins[rows, rivals[rows]])
+    def gap(self, rows: Tensor, targets: Tensor | None = None) -> Tensor:
+        """How far the best margin is from 0: that of any target, or of each sample's one of ``targets`` [n]."""
+        return -(self.margins[rows].amax(1) if targets is None else self.margins[rows, targets[rows]])
 
     def masked_gap(self, rows: Tensor) -> Tensor:
         return self.gap(rows).where(self.masked[rows], torch.inf)
 
-    def promising_rivals(self) -> Tensor:
-        """[at most 9, n]: each sample's rivals, by the best margin seen for them. A target is the only one."""
+    def promising_targets(self) -> Tensor:
+        """[at most 9, n]: each sample's targets, by the best margin seen for them. A target is the only one."""
         if (targets := self.context.goal.target_classes) is not None:
             return targets[None]
-        return self.margins.topk(min(MAX_RIVALS, self.margins.shape[1] - 1)).indices.T
+        return self.margins.topk(min(MAX_TARGETS, self.margins.shape[1] - 1)).indices.T
 
     def is_unbroken(self, rows: Tensor) -> Tensor:
         """[B] bool: not yet broken at its level."""

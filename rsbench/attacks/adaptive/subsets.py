@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.context import AttackContext
-from rsbench.attacks.threats import Threat
-from rsbench.attacks.threats.base import per_sample
 from rsbench.core import noise
+from rsbench.threats import Ball
+from rsbench.threats.base import per_sample
 
 _SHORTEST_SIGNAL = 64  # along the last axis; from there on, neighbouring values also move together
 
@@ -23,7 +23,7 @@ def search_subsets(context: AttackContext, queries: int) -> None:
         context.search(rows, torch.full_like(rows, level), queries, context.x[rows], step=_step)
 
 
-def _step(threat: Threat, points: Tensor, _: int, generator: torch.Generator) -> Tensor:
+def _step(threat: Ball, points: Tensor, _: int, generator: torch.Generator) -> Tensor:
     """A random subset of each sample's features moves: to the edge of the ball, part of the way, or afresh."""
     length, kind, part, coarseness = points.shape[-1], *torch.rand(3, generator=generator).tolist()
     block = round((length / 4) ** max(0, 2 * coarseness - 1)) if length >= _SHORTEST_SIGNAL else 1

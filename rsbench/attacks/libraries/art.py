@@ -16,8 +16,8 @@ from torch.nn import functional as F
 
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.libraries.bridge import CountedModule, LibraryCall, sweep
-from rsbench.attacks.threats import Threat
 from rsbench.core.errors import unknown
+from rsbench.threats import Threat
 
 DISTRIBUTION = "adversarial-robustness-toolbox"
 _CLASSES = {
@@ -60,7 +60,7 @@ def adapt(call: LibraryCall, norm: type[Threat]) -> Callable[[AttackContext], No
     art = import_art()
     kind = getattr(art.attacks.evasion, known[call.name])
     parameters = call.check_options(kind, {"estimator", "classifier", "eps", "norm", "targeted"})
-    orders = (2, np.inf, *[1] * ("eps_step" in parameters))  # of these, only the gradient attacks have L1
+    orders = (2, np.inf, *([1] if "eps_step" in parameters else []))  # of these, only the gradient attacks have L1
     call.check_norm(orders if "norm" in parameters else (2,), norm)  # DeepFool and Boundary seek short L2 steps
 
     def propose(model: CountedModule, eps: float, x: Tensor, labels: Tensor, seed: int) -> Tensor:

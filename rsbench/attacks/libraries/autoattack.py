@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.libraries.bridge import CountedModule, LibraryCall, sweep
-from rsbench.attacks.threats import Threat
 from rsbench.core.errors import import_extra
+from rsbench.threats import Threat
 
 NAME, DISTRIBUTION = "autoattack", "pyautoattack"
 _NORMS: dict[float | None, str] = {math.inf: "Linf", 2: "L2", 1: "L1"}

@@ -17,10 +17,11 @@ from rsbench.attacks.context import AttackContext
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.libraries.frame import UnitFrame
 from rsbench.attacks.losses import cross_entropy
-from rsbench.attacks.threats import Threat
+from rsbench.attacks.oracle import ModelOracle
 from rsbench.core.compute import is_out_of_memory
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.seeds import seeded
+from rsbench.threats import Threat
 
 _PADDED_CLASSES = 4  # the DLR losses read the third and fourth largest outputs
 _PADDING_GAP = 10.0
@@ -98,9 +99,9 @@ class LibraryCall:
     def check_options(self, kind: type, reserved: set[str]) -> Mapping[str, inspect.Parameter]:
         """The attack's parameters, once it is sure that the user's options are among them."""
         parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
-        for key in self.options.keys() & reserved:
+        if key := min(self.options.keys() & reserved, default=""):
             raise InputError(f"{self}: rsbench sets {key} itself. Leave it out, and use --eps and --norm.")
-        for key in self.options.keys() - parameters.keys():
+        if key := min(self.options.keys() - parameters.keys(), default=""):
             allowed = [name for name in list(parameters)[2:] if name not in reserved]
             raise unknown(f"option of {self.library}:{self.name}", key, allowed or ["(it has none)"])
         return parameters
@@ -190,10 +191,20 @@ def sweep(context: AttackContext, call: LibraryCall, propose: Proposer, bounded:
     _compare_with_one_step(context)
 
 
+def flag_missing_gradients(context: AttackContext) -> tuple[ModelOracle, Tensor]:
+    """Of an attack's survivors, in case it follows them. Gives an oracle that counts apart, and the gradient."""
+    oracle = replace(context.oracle, counter=QueryCounter(len(context.x), context.x.device))
+    gradient, survive = (
+        oracle.query(context.x, context.rows, cross_entropy).gradient,
+        context.judge.level == len(context.grid),
+    )
+    context.counter.flag("zero_gradient", context.rows, oracle.counter.flags["zero_gradient"] & survive)
+    return oracle, gradient
+
+
 def _compare_with_one_step(context: AttackContext) -> None:
-    """Flags what FGSM breaks and the library did not, since its defaults may suit another ε. No cost is counted."""
-    oracle, rows = replace(context.oracle, counter=QueryCounter(len(context.x), context.x.device)), context.rows
-    gradient, shown = oracle.query(context.x, rows, cross_entropy).gradient, 0
+    """Flags what FGSM breaks and the library did not, since its defaults may suit another ε."""
+    (oracle, gradient), rows, shown = flag_missing_gradients(context), context.rows, 0
     for level in range(len(context.grid)):
         broken = oracle.query(context.threat(rows, level).step(context.x, gradient, 1.0), rows).margin >= 0
         if int((missed := broken & (context.judge.level > level)).sum()) > max(shown, int(broken.sum()) / 2):

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from rsbench.attacks.threats.base import ThreatGrid, as_images
 from rsbench.core.domain import Domain
+from rsbench.threats.base import ThreatGrid, as_images
 
 
 class UnitFrame:
@@ -17,7 +17,7 @@ class UnitFrame:
         self.counts = grid.norm.counts_pixels
         self.is_unit = not self.domain.recorded() and self.domain == Domain()
         if not self.is_unit:
-            reach, (low, high) = math.inf if self.counts else float(grid.eps[-1]), grid.norm.box(self.domain, x)
+            reach, (low, high) = math.inf if self.counts else float(grid.eps[-1]), grid.ball.box(self.domain, x)
             self.low, self.high = (x - reach).clamp(low, high).amin(0), (x + reach).clamp(low, high).amax(0)
             self.scale = float((self.high - self.low).max())
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rsbench.attacks.attack import Attack
 from rsbench.attacks.context import AttackContext
-from rsbench.attacks.libraries.bridge import CountedModule, isolated
+from rsbench.attacks.libraries.bridge import CountedModule, flag_missing_gradients, isolated
 from rsbench.core.code_digest import code_digest, source_digest
 from rsbench.core.errors import InputError
 from rsbench.core.user_code import load_function, users_code
@@ -66,3 +66,4 @@ def _sweep(context: AttackContext, name: str, function: Callable[..., Any]) -> N
         (points,) = context.oracle.batcher.map(partial(call, eps), context.x[rows], context.labels[rows])
         context.counter.flag("nan_point", rows, points.isnan().flatten(1).any(1))
         context.judge.submit(rows, points, levels)
+    flag_missing_gradients(context)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.libraries.bridge import CountedModule, LibraryCall, sweep
-from rsbench.attacks.threats import Threat
 from rsbench.core.errors import import_extra, unknown
+from rsbench.threats import Threat
 
 DISTRIBUTION = "torchattacks"
 _RADIUS = ("eps", "max_epsilon", "pixels")

@@ -74,12 +74,12 @@ def propose(
     unsquashed = bool(distinct) and _same_margins(distinct[0].of(taps.results).to(outputs), outputs)
 
     passages: list[tuple[Passage, ...]] = [] if model.differentiable else [()]
-    passages += [("steps",)] * ("steps" in passer.met)
+    passages += [("steps",)] if "steps" in passer.met else []
     passages += [("steps", more) for more in ("gates", "bridges") if more in passer.met]
     gradients = [Repair(passages=some, dequantised=quantised.met) for some in passages]
     if bypass := fit_bypass(x, entries):
         gradients += [Repair(passages=some, bypass=bypass) for some in dict.fromkeys([(), *passages])]
-    gradients += [Repair(passages=("steps",), skips_masks=True)] * masks.met
+    gradients += [Repair(passages=("steps",), skips_masks=True)] if masks.met else []
     if bypass and (model.random or loop.count or not model.differentiable):
         gradients.append(Repair(passages=(), bypass=bypass, skips_input=True))
     if loop.count:
@@ -155,4 +155,4 @@ def _wide_readout(
     count(tap.width)
     ahead = batcher.map(switch_on, torch.arange(tap.width, device=x.device))[0]
     scores = Scores((tap,), tuple(ahead.argmax(0).tolist()))
-    return [scores] * _agrees(scores.of(taps.results), outputs)
+    return [scores] if _agrees(scores.of(taps.results), outputs) else []

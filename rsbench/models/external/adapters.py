@@ -129,6 +129,6 @@ class FromKeras(nn.Module):
         return all(size in (None, given) for size, given in zip(self.wanted, x.shape[1:], strict=True))
 
     def forward(self, x: Tensor) -> Any:
-        others = [x.permute(0, 2, 3, 1), *[x[:, 0], x.flatten(1)] * (x.shape[1] == 1)] if x.ndim == 4 else []
+        others = [x.permute(0, 2, 3, 1), *([x[:, 0], x.flatten(1)] if x.shape[1] == 1 else [])] if x.ndim == 4 else []
         with sys.modules["keras"].device(str(x.device)):
             return self.model(next(filter(self._fits, [x, *others]), x), training=False)

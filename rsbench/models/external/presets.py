@@ -43,7 +43,7 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
     if as_given.float().mean() > 1 - LEAST_GAIN:
         return ""
     channels = 3 if model.adapter.to_rgb else test[:1].images().shape[1]
-    presets = [NONE] * isinstance(model.adapter.standardise, Standardise)
+    presets = [NONE] if isinstance(model.adapter.standardise, Standardise) else []
     presets += [*{1: _GREY, 3: _COLOUR}.get(channels, ()), *_ANY]
     counts = [int(right(preset, _FIRST).sum()) for preset in presets]
     if max(counts) <= as_given.sum() + 1:
@@ -64,12 +64,13 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
         is_confirmed = not model.random and bool(after.float().mean() >= least)
     if not is_confirmed:
         return ""
+    none = ", which is none" if best == NONE else ""
     flags = " ".join(
         f"--{name} {','.join(map(str, values))}" for name, values in zip(("mean", "std"), best, strict=True)
     )
     return (
         f"its normalisation looks wrong. On {len(after)} images it is {before.float().mean():.1%} right as given, but "
-        f"{after.float().mean():.1%} with {flags}{', which is none' * (best == NONE)}. Use that, or better, the values "
+        f"{after.float().mean():.1%} with {flags}{none}. Use that, or better, the values "
         "that it was trained with."
     )
 

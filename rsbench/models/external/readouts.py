@@ -11,7 +11,7 @@ from rsbench.core.classifier import Classifier, safe_log
 from rsbench.core.errors import InputError
 from rsbench.core.focal_sets import FocalSets
 from rsbench.core.seeds import seeded
-from rsbench.models.edl import EvidentialOptions, EvidentialReader
+from rsbench.models.competitors.edl import EvidentialOptions, EvidentialReader
 from rsbench.models.random_sets import CLIP, BeliefHead, MassHead, RandomSetReader
 
 Sets = Sequence[Sequence[int]]

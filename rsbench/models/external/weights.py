@@ -4,7 +4,7 @@ import argparse
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -39,8 +39,8 @@ def load_weights(module: nn.Module, path: Path, key: str | None = None) -> str:
         found = _sets_of_weights(content, wanted, _COMPILED_OR_PARALLEL)
     if whole := next((state for state in found.values() if not _misfit(state, wanted)), None):
         known = {id(value) for state in found.values() if not _misfit(state, wanted) for value in state.values()}
-        others = _parameters_alone(content, module)
-        found |= {place: whole | part for place, part in others if not known >= {*map(id, part.values())}}
+        alone = _parameters_alone(content, module)
+        found |= {place: whole | part for place, part in alone if not known >= {*map(id, part.values())}}
     if not found:
         held = f"the keys {_listed(list(content))}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
         raise InputError(f"{path} holds {held}, not weights. Save them as torch.save(model.state_dict(), FILE).")
@@ -54,7 +54,8 @@ def load_weights(module: nn.Module, path: Path, key: str | None = None) -> str:
         raise InputError(f"{path} {IS_AN_ADAPTER}")
     if not fitting:
         place = max(found, key=lambda place: len(found[place].keys() & wanted.keys()))
-        raise InputError(f"{path}{f' (under {place})' * bool(place)} {_misfit(found[place], wanted)}. {_WRONG_NETWORK}")
+        where = f"{path} (under {place})" if place else path
+        raise InputError(f"{where} {_misfit(found[place], wanted)}. {_WRONG_NETWORK}")
     place, state = next(iter(fitting.items()))
     if key in fitting:
         place, state = key, fitting[key]
@@ -62,6 +63,18 @@ def load_weights(module: nn.Module, path: Path, key: str | None = None) -> str:
         raise InputError(
             f"{path} holds several sets of weights that fit the model: {', '.join(name or '.' for name in fitting)}. "
             "Choose one with --weights-key."
+        )
+    shapes = {_shapes(wanted.values()), _shapes(module.parameters())}
+    if key is None and (
+        others := [
+            one
+            for one in found
+            if one not in fitting and not place.startswith(one) and _shapes(found[one].values()) in shapes
+        ]
+    ):
+        raise InputError(
+            f"Beside {place}, {path} has weights of the same shapes under other names, in {others[0]}. To use those, "
+            f"load them in the factory. If not, give --weights-key {place}."
         )
     if key is None and (unused := _unused_beside(content, fitting)):
         raise InputError(
@@ -72,6 +85,10 @@ def load_weights(module: nn.Module, path: Path, key: str | None = None) -> str:
     return place
 
 
+def _shapes(values: Iterable[Any]) -> tuple[torch.Size, ...]:
+    return tuple(sorted(one.shape for one in values if isinstance(one, Tensor) and not nn.parameter.is_lazy(one)))
+
+
 def _sets_of_weights(content: Any, wanted: State, wrapper: re.Pattern[str]) -> dict[str, State]:
     """By their place in the file. A ``wrapper`` round any part of the model adds a word to that part's names."""
     aligned = (one for nest, held in _tensor_dicts(content) for one in _aligned(nest, held, wanted, wrapper))
@@ -79,6 +96,7 @@ def _sets_of_weights(content: Any, wanted: State, wrapper: re.Pattern[str]) -> d
 
 
 def _tensor_dicts(content: Any, place: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
+    content = dict(enumerate(content)) if isinstance(content, list | tuple) and depth else content
     if isinstance(content, Mapping) and depth <= _DEPTH:
         if any(isinstance(value, Tensor) for value in content.values()):
             yield place, {str(name): value for name, value in content.items()}
@@ -155,7 +173,7 @@ def _misfit(state: State, wanted: State) -> str:
     missing = [name for name in wanted if name not in state and not name.endswith("num_batches_tracked")]
     unexpected = [name for name in state if name not in wanted]
     problems = [f"lacks {_listed(missing)}"] if missing else []
-    return " and ".join(problems + [f"has {_listed(unexpected)}, which the model lacks"] * bool(unexpected))
+    return " and ".join(problems + ([f"has {_listed(unexpected)}, which the model lacks"] if unexpected else []))
 
 
 def _equal(first: State, second: State) -> bool:
@@ -186,7 +204,7 @@ def _read(path: Path) -> Any:
         if (size := max(path.stat().st_size, sum(one.file_size for one in members))) > MAX_CHECKPOINT_BYTES:
             limit = f"the limit is {MAX_CHECKPOINT_BYTES // 2**30} GiB"
             raise InputError(f"{path} holds {size / 2**30:.1f} GiB; {limit}. Load it in the factory instead.")
-        for call in filter(None, (_PROGRAMS.get(Path(one.filename).name) for one in members)):
+        if call := next(filter(None, (_PROGRAMS.get(Path(one.filename).name) for one in members)), None):
             raise InputError(f"{path} holds a whole program, not weights. Have the factory return {call}.")
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)

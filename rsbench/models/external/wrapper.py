@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rsbench.core.classifier import Classifier, SampledClassifier, deployed_draws, rival_margin
+from rsbench.core.classifier import Classifier, SampledClassifier, deployed_draws, margin_against
 from rsbench.core.compute import full_precision
 from rsbench.core.draws import depends_on_neighbours, noise_of, over_draws
 from rsbench.core.errors import InputError, unknown
@@ -164,7 +164,7 @@ def depends_on_batch(model: Wrapped, batch: Tensor) -> bool:
 def _led_by(scores: Tensor, classes: Tensor) -> Tensor:
     """With ``classes`` just ahead where they are not. That lead falls as their true one does, to guide a search."""
     classes = classes.long().to(scores.device)
-    lead = -rival_margin(scores, classes)
+    lead = -margin_against(scores, classes)
     lift = torch.where(lead < _LEAST_LEAD, _LEAST_LEAD / (1 + _LEAST_LEAD - lead) - lead, 0)
     return scores.scatter_add(1, classes[:, None], lift[:, None])
 

@@ -33,7 +33,7 @@ def verdicts(data: ReportData) -> Iterator[Section]:
     table = table.assign(severity=table["verdict"].map(_SEVERITY.index)).sort_values(["severity", "model", "seed"])
     for row in table.itertuples():
         lines = [*([result_sentence(row)] if pd.notna(row.reported_accuracy) else []), row.explanation, row.remedy]
-        name, shown = row.model + f", seed {row.seed}" * (table["seed"].nunique() > 1), ["", "", ""]
+        name, shown = row.model + (f", seed {row.seed}" if table["seed"].nunique() > 1 else ""), ["", "", ""]
         if row.verdict != "no-evidence":
             findings.append(Callout(name, row.verdict, lines))
         if pd.notna(row.reported_accuracy):
@@ -73,17 +73,17 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
         return
     worst = by_eps(accuracy[accuracy["attack"] == WORST_CASE], ["model"], "accuracy")
     number = {model: place for place, model in enumerate(worst.index, 1)}
-    notes, rivals, rows = clean.groupby("model")["note"].max(), pairs["model"].isin(number).any(), []
+    notes, has_others, rows = clean.groupby("model")["note"].max(), pairs["model"].isin(number).any(), []
     for model, values in worst.iterrows():
-        rows.append([Cell(f"{number[model]}. {model}" + f" ({notes[model]})" * bool(notes[model]))])
+        rows.append([Cell(f"{number[model]}. {model}" + (f" ({notes[model]})" if notes[model] else ""))])
         for eps, text in values.items():
             own = pairs[pairs["eps"] == eps]
             beaten = sorted(own.loc[(own["model"] == model) & own["better"], "other"].map(number))
-            is_best = bool(rivals and beaten and len(beaten) == (notes == "").sum() - 1)
+            is_best = bool(has_others and beaten and len(beaten) == (notes == "").sum() - 1)
             rows[-1].append(Cell(text, ",".join(map(str, beaten)), is_best))
     first, titles = accuracy.iloc[0], [eps_title(eps) for eps in worst.columns]
     setting = f"in % on {first['n']} test samples of {first['dataset']}, by {NORM_NAMES[first['norm']]} ε."
-    setting += " Mean ± standard deviation over seeds." * bool(accuracy["seed"].nunique() > 1)
+    setting += " Mean ± standard deviation over seeds." if accuracy["seed"].nunique() > 1 else ""
     caption = f"Worst-case accuracy {setting}"
     if len(pairs):
         caption += (
@@ -97,7 +97,7 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
     rows = [
         [*row, *(Cell(texts[model]) for texts in proved.values())] for model, row in zip(worst.index, rows, strict=True)
     ]
-    caption += " The last column runs from what is proved to what no attack broke." * bool(proved)
+    caption += " The last column runs from what is proved to what no attack broke." if proved else ""
     every = by_eps(accuracy, ["model", "attack"], "accuracy")
     ordered = sorted(every.index, key=lambda pair: (pair[0], attack_order(pair[1])))
     listed = [[Cell(text, bold=pair[1] == WORST_CASE) for text in (*pair, *every.loc[pair])] for pair in ordered]

@@ -61,7 +61,7 @@ class ReportData:
         return next((source.stages[name] for source in self.sources if name in source.stages), None)
 
     def whose(self, name: str) -> str:
-        return f"{name}: " * (len(self.sources) > 1)
+        return f"{name}: " if len(self.sources) > 1 else ""
 
     def notes(self, stage: str) -> list[str]:
         return [
@@ -74,7 +74,7 @@ class ReportData:
         """The folders' own figures of these names."""
         return [
             Picture(
-                name + f"_{place}" * (len(self.sources) > 1),
+                name + (f"_{place}" if len(self.sources) > 1 else ""),
                 self.whose(source.name) + caption,
                 source.figures[f"{name}.png"],
                 source.figures.get(f"{name}.pdf"),

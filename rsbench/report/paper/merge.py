@@ -152,7 +152,7 @@ def _tell_apart(sources: Sequence[Source]) -> None:
 def _display_names(sources: Sequence[Source], given: Mapping[str, str], baseline: str | None) -> dict[str, str]:
     stages = (stage for source in sources for stage in source.stages.values())
     known = {one["name"]: "checkpoint" in one for stage in stages for one in stage.get("models", ())}
-    for name in (name for name in (*given, baseline) if name is not None and name not in known):
+    if (name := next((one for one in (*given, baseline) if one not in (None, *known)), None)) is not None:
         raise unknown("model of these runs", name, known)
     shown = {name: display_name(name) if is_ours else name for name, is_ours in known.items()} | dict(given)
     if len({*filter(None, shown.values())}) < len(shown):

@@ -30,7 +30,7 @@ def norms(parts: Sequence[ReportData]) -> Iterator[Section]:
         if len(accuracy := data.table("accuracy")):
             notes = data.table("clean").groupby("model")["note"].max().map(lambda note: note and f" ({note})")
             for eps, texts in by_eps(accuracy[accuracy["attack"] == WORST_CASE], ["model"], "accuracy").items():
-                columns[f"{NORM_NAMES[data.sources[0].norm]} " * bool(eps) + eps_title(eps)] = texts + notes
+                columns[(f"{NORM_NAMES[data.sources[0].norm]} " if eps else "") + eps_title(eps)] = texts + notes
     if columns:
         table = pd.DataFrame(columns).fillna("")
         caption = "Worst-case accuracy in % under each norm."

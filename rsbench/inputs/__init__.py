@@ -1,0 +1,1 @@
+"""From settings or tensors to the models and the data of a run."""

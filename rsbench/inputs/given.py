@@ -1,0 +1,154 @@
+"""The inputs that are passed from Python, as splits; and the way back, for adversarial examples."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from rsbench.config.settings import Settings
+from rsbench.core.errors import InputError
+from rsbench.data.arrays import are_channels_last, checked_inputs, checked_labels
+from rsbench.data.dataset import Split, shuffled_if_grouped, without_labels
+from rsbench.data.given_values import GivenValues, may_be_rounded
+from rsbench.data.loaders import is_loader, spooled, with_every_sample
+from rsbench.data.names import class_places, column_places
+from rsbench.report.results import Examples
+
+_ROUNDING = 1e-3  # of a pixel that was standardised, perhaps in half precision
+
+
+def as_array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        return (values.float() if values.is_floating_point() and values.itemsize < 4 else values).numpy(force=True)
+    if isinstance(values, pd.DataFrame) and _is_numeric(values):
+        return values.to_numpy(np.float32 if (values.dtypes == np.float32).all() else float)
+    return np.asarray(values)
+
+
+def _is_numeric(table: pd.DataFrame) -> bool:
+    return all(map(pd.api.types.is_numeric_dtype, table.dtypes))
+
+
+@dataclass
+class Given:
+    settings: Settings
+    is_standardised: bool
+    classes: np.ndarray
+    """An estimator's own labels, in the order of its outputs; else empty."""
+    columns: Sequence[Any]
+    """Those of the test samples, else of an estimator. Every other data frame is matched to them."""
+    cleanup: ExitStack
+    values: GivenValues | None = None
+    channels_last: bool | None = None
+    """These two are decided by the test samples, which come first."""
+
+    def __post_init__(self) -> None:
+        if self.is_standardised and (self.settings.bounds or not (self.settings.mean or self.settings.std)):
+            raise InputError("standardised=True takes images, with the --mean and --std that were applied to them.")
+
+    def _standard(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        found = self.settings.mean or (0,), self.settings.std or (1,)
+        if x.ndim < 2 or any(len(values) not in (1, x.shape[1]) for values in found):
+            raise InputError(f"--mean and --std need one value, or one for each channel of inputs {(*x.shape,)}.")
+        mean, std = (np.reshape(values, (-1, *[1] * (x.ndim - 2))).astype(np.float32) for values in found)
+        return mean, std
+
+    def _in_order(self, x: Any, name: str) -> Any:
+        if isinstance(x, pd.DataFrame) and len(self.columns):
+            return x.iloc[:, column_places(x.columns, self.columns, name, "The test data")]
+        return x if isinstance(x, pd.DataFrame) else as_array(x)
+
+    def _inputs(self, x: Any, name: str, is_batch: bool) -> Tensor:
+        """A loader's values are kept only for an estimator, since memory must not grow with it."""
+        values, has_bounds = as_array(x), bool(self.settings.bounds)
+        are_images = values.ndim == 4 and not has_bounds
+        if self.channels_last is None:
+            self.channels_last = are_images and not self.settings.fixed and are_channels_last(values.shape)
+            is_kept = not (are_images or self.is_standardised) and (len(self.classes) or not is_batch)
+            self.values = GivenValues() if is_kept and may_be_rounded(values) else None
+        if self.channels_last and are_channels_last(values.shape):
+            values = np.moveaxis(values, -1, 1)
+        if self.is_standardised:
+            mean, std = self._standard(values)
+            values = values * std + mean
+            if values.size and not -_ROUNDING <= values.min() <= values.max() <= 1 + _ROUNDING:
+                raise InputError(
+                    f"With the standardisation undone, {name} reaches from {values.min():.4g} to {values.max():.4g}, "
+                    "not 0 to 1. Check --mean and --std."
+                )
+            values = values.clip(0, 1)
+        inputs = checked_inputs(values, name, has_bounds)
+        if self.values:
+            self.values.add(inputs, values)
+        return inputs
+
+    def _pair(self, x: Any, y: Any, names: tuple[str, str], is_batch: bool = False) -> tuple[Tensor, Tensor]:
+        labels = as_array(y)
+        if len(self.classes) and labels.ndim and labels.size == len(labels):
+            labels = class_places(labels.ravel().tolist(), self.classes.tolist(), names[1])
+        classes, inputs = checked_labels(labels, names[1]), self._inputs(x, names[0], is_batch)
+        if len(inputs) != len(classes):
+            raise InputError(
+                f"{names[0]} has shape {tuple(inputs.shape)} and {names[1]} {tuple(classes.shape)}. "
+                "Pass a label for each."
+            )
+        return inputs, classes
+
+    def split(self, role: str, source: Any, limit: int | None = None) -> Split:
+        """``source`` is a pair (inputs, labels), or a loader of such pairs."""
+        if is_loader(source):
+
+            def prepare(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+                return self._pair(self._in_order(x, role), y, ("A batch's x", "its y"), is_batch=True)
+
+            return shuffled_if_grouped(
+                spooled(source if role == "train" else with_every_sample(source), prepare, self._folder(), limit)
+            )
+        if not isinstance(source, tuple | list) or len(source) != 2 or source[1] is None:
+            raise InputError(
+                f"Pass {'x and y' if role == 'test' else role + ' as a pair'} (inputs, labels), or a DataLoader."
+            )
+        names = ("x", "y") if role == "test" else (f"{role}[0]", f"{role}[1]")
+        inputs, labels = self._pair(x := self._in_order(source[0], names[0]), source[1], names)
+        return shuffled_if_grouped(replace(without_labels(inputs, self._own(x)), labels=labels))
+
+    def unlabelled(self, name: str, source: Any, limit: int | None) -> Split:
+        """``source`` is inputs, or a loader whose labels are passed over."""
+        if not is_loader(source):
+            x = self._in_order(source, name)
+            return without_labels(self._inputs(x, name, is_batch=False), self._own(x))
+
+        def prepare(x: Any, _: None) -> tuple[Tensor, Tensor]:
+            inputs = self._inputs(self._in_order(x, name), name, is_batch=True)
+            return inputs, torch.zeros(len(inputs), dtype=torch.long)
+
+        return spooled(with_every_sample(source), prepare, self._folder(), limit, labelled=False)
+
+    def _own(self, x: Any) -> Any:
+        return None if self.is_standardised else x
+
+    def _folder(self) -> Path:
+        return Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+
+    def like(self, x: Any, found: Examples, index: np.ndarray) -> Examples:
+        """In the terms and order of ``x``, with its own values where nothing moved. Bytes become floats in [0, 1]."""
+        own = x.detach() if isinstance(x, Tensor) else torch.tensor(np.ascontiguousarray(as_array(x)))
+        order = index.argsort()
+        own, clean, points = own[index[order]], found.clean[order], found.points[order]
+        moved = points != clean
+        if self.is_standardised:
+            mean, std = map(torch.from_numpy, self._standard(points))
+            points = (points - mean) / std
+        if self.channels_last:
+            clean, points, moved = (one.movedim(1, -1) for one in (clean, points, moved))
+        kept = own.to(torch.promote_types(own.dtype, torch.float32)) if own.is_floating_point() else clean
+        kept = kept.to(own.device, copy=True)
+        points = torch.where(moved.to(own.device), points.to(kept), kept)
+        return Examples(kept, points, found.eps[order], found.attacks[order], found.missing)

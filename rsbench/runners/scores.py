@@ -1,0 +1,181 @@
+"""One model's uncertainty scores on any split, clean or attacked: from the store, else made a shard at a time."""
+
+import time
+from collections import defaultdict
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsbench.attacks.attack import Attack, run_attack
+from rsbench.attacks.ledger import BY_UNCERTAINTY
+from rsbench.budgeting.features import extract
+from rsbench.core.classifier import decide
+from rsbench.core.digest import digest
+from rsbench.core.errors import InputError
+from rsbench.core.progress import progress_bar
+from rsbench.core.seeds import make_generator
+from rsbench.data.dataset import Split
+from rsbench.inputs.external import score_names
+from rsbench.inputs.references import References, check_shape
+from rsbench.runners.attacks import AttackRunner, Shard
+from rsbench.storage import keys
+from rsbench.storage.store import Entry
+from rsbench.uq.attack import ScoreAttack
+from rsbench.uq.goals import UNCOVERED, WRONG_AND_ACCEPTED, Aim, ScoreGoal
+from rsbench.uq.record import Cost, ScoreRecord, Thresholds, fit_thresholds
+from rsbench.uq.scores import SCORES, needing
+from rsbench.uq.scores.base import GRADIENT, TRAINING_DATA
+from rsbench.uq.scores.function import MAX_FITTED, ScoreFunction, feature_layer, placed, why_unsupported
+
+Made = tuple[dict[str, Any], dict[str, Tensor]]
+
+
+class Scorer:
+    def __init__(self, runner: AttackRunner, references: References, saves: bool) -> None:
+        self.runner, self.references, self.saves, self.store = runner, references, saves, runner.store
+        self.bar: Any = None
+        self.costs: dict[str, Cost] = defaultdict(Cost)
+        self._namespace, self._witnesses = keys.of_scores(runner.model.key, runner.domain)
+        self._attacks: list[dict[str, str]] = []
+        model, probe = runner.deployed.model, runner.deployed.probe
+        assert probe is not None
+        self._layer, self._ran_last = feature_layer(model, probe)
+        offered = why_unsupported(model, probe, runner.settings.draws, references.train is not None)
+        asked = score_names(runner.settings) or list(offered)
+        self.skipped = {name: why for name in asked if (why := offered.get(name, "it has no such score"))}
+        self.names = [name for name in asked if name not in self.skipped]
+        if not self.names:
+            reasons = "; ".join(f"{name}: {why}" for name, why in self.skipped.items())
+            usable = ", ".join(name for name, why in offered.items() if not why)
+            raise InputError(f"No --score applies to {runner.model.name} ({reasons}). Add one of {usable}.")
+        self.kinds = list(model.nonconformity(model.deployed_outputs(probe[:1], 1)))
+
+    def _shards(self, split: Split) -> list[Shard]:
+        spans = [slice(start, start + self.runner.shard_size) for start in range(0, len(split), self.runner.shard_size)]
+        return [Shard(number, rows, split[rows]) for number, rows in enumerate(spans)]
+
+    @cached_property
+    def _fitted(self) -> dict[str, tuple[str, Entry]]:
+        """The key and the entry of each score that is fitted on training data."""
+        if not (names := needing(TRAINING_DATA, self.names)) or self.references.train is None:
+            return {}
+        train, runner, found = self.references.train[:MAX_FITTED], self.runner, {}
+        check_shape("training", train, runner.dataset)
+
+        @cache
+        def finite_features() -> tuple[Tensor, Tensor]:
+            function, workspace = ScoreFunction(runner.deployed, layer=self._layer), runner.workspace
+            features = extract(function.features, runner.for_clean_pass(train), workspace.device, workspace.batcher)
+            return features[finite := features.isfinite().all(1)], train.labels[finite]
+
+        for name in names:
+            layer = None if self._ran_last else self._layer
+            key = keys.fitted(SCORES[name].stored_as or name, runner.draws, train.fingerprint, layer)
+            entry = self.store.get(self._namespace, key)
+            found[name] = key, entry or self.store.put(self._namespace, key, {}, SCORES[name].fit(*finite_features()))
+        return found
+
+    @property
+    def _checksum(self) -> str | None:
+        return "".join(entry.card["sha256"] for _, entry in self._fitted.values()) or None
+
+    @cached_property
+    def scores(self) -> ScoreFunction:
+        fitted = {
+            name: placed(entry.tensors, self.runner.workspace.device) for name, (_, entry) in self._fitted.items()
+        }
+        return ScoreFunction(self.runner.deployed, fitted, self._layer)
+
+    def clean(self, split: Split, tables: bool = False) -> dict[str, np.ndarray]:
+        """``scores`` [n, S], ``predictions`` and the labels' nonconformity ``misfit`` [n, K].
+
+        With ``tables`` also ``log_probs`` [n, N] and every class's nonconformity ``misfits`` [n, K, N].
+        """
+        entries = []
+        with progress_bar("Scoring clean samples", len(split)) as bar:
+            for part in (shard.split for shard in self._shards(split)):
+                key = keys.clean_scores(self.runner.draws, part.fingerprint, self.names, self._checksum, tables)
+                entries.append(self.store.get_or_put(self._namespace, key, partial(self._read, part, tables)))
+                self.costs["clean"].add(entries[-1].card)
+                bar.update(len(part))
+        return {name: torch.cat([entry.tensors[name] for entry in entries]).numpy() for name in entries[0].tensors}
+
+    def _read(self, split: Split, tables: bool) -> Made:
+        scores, deployed, started = self.scores, self.runner.deployed, time.perf_counter()
+        deployed.passes = 0, 0
+        x, labels = self.runner.pixels(split if needing(GRADIENT, self.names) else self.runner.for_clean_pass(split))
+        raw, values = scores.read(self.names, x, labels)
+        deployed.check_clean(x, raw)
+        log_probs = deployed.model.log_probs(raw)
+        misfits = torch.stack(list(deployed.model.nonconformity(raw).values()), dim=1).nan_to_num(1.0).cpu()
+        misfit = misfits[torch.arange(len(split)), :, split.labels]
+        found = {"scores": values, "predictions": decide(log_probs), "misfit": misfit}
+        card = dict(zip(("forwards", "backwards"), deployed.passes, strict=True), seconds=time.perf_counter() - started)
+        return card, found | ({"log_probs": deployed.model.stated_log_probs(raw), "misfits": misfits} if tables else {})
+
+    def thresholds(self) -> Thresholds | None:
+        validation, settings, classes = self.references.validation, self.runner.settings, self.scores.model.n_classes
+        if validation is None:
+            return None
+        if (largest := int(validation.labels.max())) >= classes:
+            raise InputError(
+                f"The validation labels reach {largest}, but {self.runner.model.name} has {classes} classes."
+            )
+        found = self.clean(validation)
+        return fit_thresholds(found["scores"], found["misfit"], settings.accept, settings.coverage)
+
+    def attacked(self, aim: Aim, split: Split, clean: np.ndarray, enough: np.ndarray, ood: str = "") -> np.ndarray:
+        """[n, 1 + E, S], from ``clean`` [n, S]. The aim refers to the split's labels. ``enough`` is [S] or [E, S]."""
+        runner, grid, names = self.runner, self.runner.positive, self.kinds if aim is UNCOVERED else self.names
+        found, eps = np.repeat(clean[:, None], 1 + len(grid), axis=1), [*map(str, grid.eps)]
+        limits = torch.tensor(np.broadcast_to(enough, (len(grid), len(names))).copy())
+        for shard in self._shards(split) if len(grid) else ():
+            start = torch.tensor(clean[shard.rows].copy())
+            where = runner.model.seed, shard.number, runner.settings.norm, eps, shard.split.fingerprint
+            what = names, start, limits, self._checksum
+            key = keys.attacked_scores(runner.draws, aim.name, runner.config, where, what)
+            entry = self.store.get(self._namespace, key)
+            if entry is None or (self.saves and not self.store.get(self._witnesses, key)):
+                entry = self._attack(ScoreGoal(aim, self.scores, names, aim.sign * start), shard, limits, key)
+            found[shard.rows, 1:] = entry.tensors["scores"].numpy()
+            self.costs[aim.name].add(entry.card)
+            self._attacks.append({"aim": aim.name, "ood": ood, "key": key})
+            self.bar.update(len(shard.split))
+        return found
+
+    def _attack(self, goal: ScoreGoal, shard: Shard, enough: Tensor, key: str) -> Entry:
+        runner, name = self.runner, goal.aim.name
+        flips = goal.aim is WRONG_AND_ACCEPTED and not runner.deployed.model.reject_rule  # which these flips ignore
+        search = ScoreAttack(goal, enough, self.saves or flips)
+        generator = make_generator(runner.model.seed, name, runner.settings.norm, shard.number)
+        attack, (x, labels) = Attack(name, search, goal=goal), runner.pixels(shard.split)
+        arguments = runner.positive, runner.config, generator, None, runner.workspace.deadline.check
+        result = run_attack(attack, runner.deployed, x, labels, *arguments)
+        if search.keeps_witnesses:
+            cells, points = (torch.cat(parts) for parts in zip(*search.found, strict=True))
+        if self.saves:
+            distinct, places = points.unique(dim=0, return_inverse=True) if len(points) else (points, cells[:, 0])
+            saved = {"clean": shard.split.images(), "labels": labels, "cells": cells, "places": places}
+            self.store.put(self._witnesses, key, {"index": shard.split.index.tolist()}, saved | {"points": distinct})
+        if flips:
+            first = x.cpu().clone()
+            for level in reversed(range(len(runner.positive))):
+                first[cells[cells[:, 1] == level, 0]] = points[cells[:, 1] == level]
+            assert goal.start is not None
+            rows = goal.start.isneginf().all(1).nonzero()[:, 0]
+            description = {"attack": BY_UNCERTAINTY, "eps": [*map(str, runner.positive.eps)], "scores": key}
+            runner.file(shard, description, {}, rows, result.broken[rows], first[rows])
+        card = result.cost | {"probed": search.probed, "probe_wins": search.probe_wins}
+        return self.store.put(self._namespace, key, card, {"scores": goal.aim.sign * result.values})
+
+    def file_evidence(self, record: ScoreRecord) -> str:
+        """Stores what the tables were made from, and where its witnesses are. Gives the key."""
+        card, arrays = record.packed()
+        fitted = {name: key for name, (key, _) in self._fitted.items()}
+        card |= {"attacks": self._attacks, "fitted": fitted, "layer": self._layer}
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        self.store.get_or_put(self._witnesses, key := digest([card, tensors]), lambda: (card, tensors))
+        return key

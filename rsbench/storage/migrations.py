@@ -1,0 +1,68 @@
+"""Work of earlier formats, brought up to date as it is read. No other file knows an earlier format.
+
+Format 1 has no checksums of cards or tables, no records of users' models' behaviour, and no sizes of examples in other
+norms than their own. Neither it nor format 2 keeps the values that a user gave for a table.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rsbench.core.code_digest import source_digest
+from rsbench.core.digest import digest
+from rsbench.data.given_values import GivenValues
+
+Card = dict[str, Any]
+_RESULT_KEY = ("attack", "version", "eps", "knobs", "shard", "surrogate")
+
+
+def card(content: Card, key: str, checksum: Callable[[Card], str]) -> Card:
+    """One without a checksum gets it, unless it is a result that does not give its own key."""
+    if "gaussians" in content:  # the evidence of the attacks on uncertainty
+        is_whole = content.get("card_sha256", checksum(content)) == checksum(content)
+        content = content | {"fitted": {"mahalanobis": content["gaussians"]} if content["gaussians"] else {}}
+        content["card_sha256"] = checksum(content) if is_whole else ""
+    if "card_sha256" in content or content["format"] != 1:
+        return content
+    is_result = content.keys() & {"knobs", "surrogate"}
+    is_whole = not is_result or digest({name: content[name] for name in _RESULT_KEY}) == key
+    return content | {"card_sha256": checksum(content) if is_whole else ""}
+
+
+def stage(name: str, record: Card) -> Card:
+    """A stage's record in the manifest, with the fields that were added later."""
+    if "checksums" not in record:  # nor did an audit then follow the ledger
+        record = record | {"checksums": {}, "follows_ledger": name == "attack"}
+    if name == "attack":
+        asked = record["settings"]["attack"] or ["transfer"]
+        record = {"own_attacks": {}, "transfers": "transfer" in asked} | record
+    if name == "uncertainty":
+        record = {"has_witnesses": False} | record
+    if "test" in record:
+        models: Any = record["models"]
+        record = record | {"models": [{"test": record["test"], "overlapping": []} | one for one in models]}
+    return record
+
+
+def is_intact_without_checksum(name: str, content: bytes) -> bool:
+    """Only a table's cut-off line shows."""
+    return not name.endswith(".csv") or content.endswith(b"\n")
+
+
+def earlier_version_of(competitor_file: str) -> str:
+    """Checkpoints hashed only the modules that lie beside the file or in the working folder."""
+    return source_digest(competitor_file, further=[])
+
+
+def contradicts(stored: Iterable[Tensor | None], answers: Iterable[Tensor]) -> bool:
+    """A user's model adopts the results that format 1 filed under its key, unless their clean answers are others."""
+    return any(old is not None and not torch.equal(old, new) for old, new in zip(stored, answers, strict=True))
+
+
+def given_values(shares: Tensor, scale: Any) -> GivenValues:
+    """A table's value was rounded if a whole number lay within 5e-7 of its range."""
+    low, span = torch.tensor(scale)[:, torch.tensor(scale[1]) > 0]
+    rows = torch.addcmul(low, shares.flatten(1), span)
+    return GivenValues([(shares, rows.round().where((rows.round() - rows).abs() <= 5e-7 * span, rows).numpy())])
