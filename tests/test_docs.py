@@ -83,7 +83,7 @@ def follow(cli, project, net, digits, monkeypatch):
                 compile(text, page, "exec")
             else:
                 exec(text, names)
-        return printed
+        return printed + str(names.get("results", ""))
 
     return follow
 
@@ -126,6 +126,9 @@ def test_the_guide(follow, net, digits):
 
 
 OTHERS = {  # the runs that a page takes to be there, and something that following it prints or writes
+    "abstention.md": ([], "worst-case"),
+    "from-autoattack.md": ([], "worst-case"),
+    "other-inputs.md": ([], "worst-case"),
     "active-learning.md": ([], "runs/b/pseudo_labels.csv"),
     "attacks.md": ([], "two_steps"),
     "audit.md": (["mnist"], "runs/mnist/verdicts.csv"),
@@ -146,6 +149,9 @@ OTHERS = {  # the runs that a page takes to be there, and something that followi
 def test_a_page(page, follow):
     if not BLOCK.search(PAGES[page]):
         pytest.skip("no examples")
+    if page not in OTHERS:  # its examples need a cluster, large data or a copy of the package, and are only parsed
+        follow(page)
+        return
     earlier, result = OTHERS[page]
     for run in ("digits", "cifar10", "mnist", "mine", "a", "b", "smoothing", "wine"):
         few = {"model": ["cnn", "rsnn"]} if run in earlier or page == "attacks.md" else {}
