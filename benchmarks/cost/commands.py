@@ -17,7 +17,7 @@ def commands(flags):
     mnist = "--out", "mnist", "--data", data, "--data-root", flags.data_root.resolve(), "--model", "bnn"
     return {
         "import torch": ("-c", "import torch"),
-        "bare budget": ("-m", "rsbench", "max_passes"),
+        "bare budget": ("-m", "rsbench", "budget"),
         "bare attack": ("-m", "rsbench", "attack", "--eps", "0:0.05"),
         "tiny attack": ("-m", "rsbench", "attack", "--model", "cnn", "--attack", "fgsm", "--limit", "10"),
         "train bnn": ("-m", "rsbench", "train", *mnist, "--train-limit", "20000", "--epochs", "2"),

@@ -19,7 +19,7 @@ def cases(flags, photos):
     mnist = {"data": flags.mnist, "data_root": flags.data_root}
     return [
         ("train", "cnn and edl, MNIST", mnist | {"model": "cnn,edl", "epochs": 1, "train_limit": 20_000}),
-        ("max_passes", "t-SNE, digits", {"method": "tsne"}),
+        ("budget", "t-SNE, digits", {"method": "tsne"}),
         ("attack", "undefended, CIFAR-10", plain | {"eps": "0:8/255", "limit": 50}),
         ("attack", "robust, MNIST", robust | {"eps": "0:0.3", "limit": 100}),
         ("attack", "JPEGs at 224 pixels", large | {"eps": "2/255", "attack": "pgd", "limit": 300}),

@@ -31,7 +31,7 @@ from rsbench.uq.scores.function import unsaturated
 _FIRST_STEP = 0.75  # of ε, in a search that goes on from an earlier one
 _MOMENTUM = 0.7
 _FIRST_BATCH = 8  # samples of each score that Square tries
-_MASKED = 0.25  # of the first_share: if Square wins more, the gradients are not to be trusted
+_MASKED = 0.25  # of the first batch: if Square wins more, the gradients are not to be trusted
 
 
 class ScoreSchedule(NamedTuple):
