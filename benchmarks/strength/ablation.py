@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from benchmarks.support import harness
 from benchmarks.support.harness import Case
-from rsbench.attacks.adaptive.scheduler import SCHEDULES
+from rsbench.attacks.adaptive.schedule import SCHEDULES
 
 CASES = (
     Case("mnist_wk17a", "linf", "0.13", 300),

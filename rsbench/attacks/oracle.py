@@ -13,7 +13,7 @@ from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.losses import Loss, Outputs, input_gradient
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.repair.taps import Tap, with_features
-from rsbench.attacks.soft_relu import Softened, SoftReLUs
+from rsbench.attacks.soft_relu import Softened
 from rsbench.core import noise
 from rsbench.core.classifier import Classifier, attack_draws
 from rsbench.core.compute import Batcher
@@ -88,7 +88,7 @@ class ModelOracle:
     def _query(self, x: Tensor, rows: Tensor, loss: Loss | None, draws: Sequence[int]) -> Response:
         with torch.set_grad_enabled(loss is not None):
             x = x.detach().requires_grad_(loss is not None)
-            with SoftReLUs(loss.width) if isinstance(loss, Softened) else nullcontext():
+            with loss.relus(rows) if isinstance(loss, Softened) else nullcontext():
                 raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
             targets = None if self.targets is None else self.targets[rows]
             outputs = Outputs(self.model, raw, self.labels[rows], rows, features, self.rule, targets)

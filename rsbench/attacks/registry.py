@@ -78,7 +78,7 @@ _OURS = (
         ("effort",),
         threat=Threat,
         descends=True,
-        version="2",
+        version="3",
         needs_gradient=False,
     ),
 )

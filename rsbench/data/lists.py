@@ -1,6 +1,7 @@
 """``--classes`` and ``--samples``: lists that put a data set's classes, or its test images, in another's order."""
 
 import json
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rsbench.core.errors import InputError, summary
+from rsbench.core.errors import InputError, import_extra, summary
 from rsbench.data.dataset import MAX_CLASSES, Dataset, shuffled_if_grouped
 
+IMAGENET_CLASSES = 1000
+_WORDNET_ID = re.compile(r"n\d{8}")
 _MAX_BYTES = 2**28
 
 
@@ -68,6 +71,22 @@ def with_classes(dataset: Dataset, path: Path) -> Dataset:
             count = f"{len(places)} lines" if places else "no line"
             raise InputError(f"The class {name!r} of {dataset.name} matches {count} of {path}. It needs exactly one.")
     return relabelled(dataset, [places[0] for places in matches], [" ".join(names) for names in outputs])
+
+
+def in_imagenet_order(dataset: Dataset) -> Dataset:
+    """Class folders that are named by some of ImageNet's 1,000 WordNet ids get ImageNet's labels. timm lists those."""
+    names = dataset.class_names
+    if not dataset.assumes_order or len(names) == IMAGENET_CLASSES or not all(map(_WORDNET_ID.fullmatch, names)):
+        return dataset
+    info = import_extra("timm.data", "timm").ImageNetInfo()
+    ids = info.label_names()
+    if unknown := sorted(set(names) - set(ids)):
+        raise InputError(
+            f"The class {unknown[0]} of {dataset.name} is not among ImageNet's 1,000. List the model's classes in "
+            "order in a file, and give that as --classes."
+        )
+    words = [f"{one} {info.label_name_to_description(one).partition(',')[0]}" for one in ids]
+    return replace(relabelled(dataset, [*map(ids.index, names)], words), assumes_order=True)
 
 
 def relabelled(dataset: Dataset, places: Sequence[int], class_names: Sequence[str]) -> Dataset:

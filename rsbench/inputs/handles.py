@@ -12,6 +12,7 @@ from rsbench.core.classifier import Classifier
 from rsbench.core.code_digest import code_digest
 from rsbench.core.errors import InputError
 from rsbench.data.dataset import Dataset, Split, as_pixels
+from rsbench.data.lists import IMAGENET_CLASSES, in_imagenet_order
 from rsbench.models.external.adapters import FromEstimator
 from rsbench.models.external.examine import Examined, examine
 from rsbench.models.external.spec import Calls, ModelSpec
@@ -92,6 +93,8 @@ def from_module(
         module.take_columns(dataset.scale.columns if dataset.scale else dataset.features)
         source += code_digest(module.own_predict or module.function)  # its threshold shows in no probability
     seen = examine(module, spec, probe_images(dataset, device), dataset.n_classes)
+    if seen.model.n_classes == IMAGENET_CLASSES:
+        dataset = in_imagenet_order(dataset)
     rejects = seen.model.reject_rule and seen.model.reject_rule.reject_class
     if rejects is not None and (dataset.test.labels == rejects).any():
         raise InputError(f"--reject-class {rejects} is a class of {dataset.name}. Label k must mean output k.")

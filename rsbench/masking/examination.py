@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.adaptive.cascade import adaptive
-from rsbench.attacks.adaptive.scheduler import SCHEDULES
+from rsbench.attacks.adaptive.schedule import SCHEDULES
 from rsbench.attacks.attack import Attack, run_attack
 from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.counter import QueryCounter

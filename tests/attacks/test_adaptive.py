@@ -6,10 +6,8 @@ from torch import nn
 from toys import Around, broken_at, correct, exact_distance, linear_problem, passes
 
 import rsbench
-from rsbench.attacks.adaptive import tuning
-from rsbench.attacks.adaptive.scheduler import SCHEDULES
+from rsbench.attacks.adaptive.schedule import SCHEDULES
 from rsbench.models.external.wrapper import Wrapped
-from rsbench.threats import Linf
 
 
 @pytest.fixture
@@ -54,17 +52,14 @@ def test_it_matches_autoattack_at_under_a_tenth_of_its_passes(net, digits):
     assert 10 * passes(results, "adaptive") < passes(results, "torchattacks:AutoAttack")
 
 
-@pytest.mark.usefixtures("unrepaired")
-@pytest.mark.parametrize(("first_steps", "is_repeated"), [(10, False), (1, True)])
-def test_a_longer_round_follows_only_if_the_costly_phases_broke_many(first_steps, is_repeated, monkeypatch):
-    model, x, y = linear_problem(10, n=200)
-    schedule = replace(SCHEDULES["standard"], untargeted=first_steps, screening=int(not is_repeated), probe=0)
-    monkeypatch.setitem(tuning._TUNINGS, Linf, tuning.Tuning(first_step=0.01 if is_repeated else 1.0))
-    found = []
-    for has_short_runs in (True, False):
-        monkeypatch.setitem(SCHEDULES, "standard", replace(schedule, has_short_runs=has_short_runs))
-        found.append(passes(adaptive(model, x, y, "0.01"), "adaptive"))
-    assert (found[0] > found[1]) == is_repeated
+def test_a_smooth_model_costs_under_250_passes_a_survivor_in_calls_of_128_samples():
+    layer, x, y = linear_problem(10, n=1000)
+    sizes = []
+    layer.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    eps = round(float(exact_distance(layer, x, y, "linf").quantile(0.6)), 5)
+    sizes.clear()
+    results = adaptive(layer, x, y, eps, batch_size=512)
+    assert passes(results, "adaptive") < 250 * correct(results)[0] and sum(sizes) > 128 * len(sizes)
 
 
 @pytest.mark.usefixtures("unrepaired")
@@ -99,13 +94,13 @@ def test_more_effort_spends_more_and_finds_no_less(net, digits):
 
 
 @pytest.mark.usefixtures("unrepaired")
-def test_a_budget_that_ends_while_samples_still_break_is_reported(net, digits, monkeypatch):
-    masked = Around(net, before=torch.Tensor.detach)
-    monkeypatch.setitem(
-        SCHEDULES, "quick", replace(SCHEDULES["standard"], max_passes=30, passes_per_success=0, probe=1)
-    )
-    assert "still breaking" in " ".join(adaptive(masked, *digits, "0.1", effort="quick").notes)
-    assert "still breaking" not in " ".join(adaptive(net, *digits, "0.1").notes)
+def test_only_quick_stops_while_samples_still_break_and_says_so(net, digits, monkeypatch):
+    masked, short = Around(net, before=torch.Tensor.detach), {"max_passes": 1, "passes_per_success": 0, "probe": 1}
+    for effort in ("quick", "standard"):
+        monkeypatch.setitem(SCHEDULES, effort, replace(SCHEDULES[effort], **short, square=20))
+    quick, standard = (adaptive(masked, *digits, "0.1", effort=effort) for effort in ("quick", "standard"))
+    assert "still breaking" in " ".join(quick.notes) and "still breaking" not in " ".join(standard.notes)
+    assert correct(standard)[0] < correct(quick)[0] - 10
 
 
 def unequal_classes(classes, seed):

@@ -235,3 +235,24 @@ def test_training_starts_from_a_pretrained_backbone_and_streams_its_images(monke
     assert max(largest) <= 8 and list(Path("out/cache").glob("*.pixels"))
     assert 0 < (backbone.net.conv1[0].weight - weights["conv1.0.weight"]).abs().max() < 1e-3
     assert backbone.standardise.std.flatten().tolist() == [0.5] * 3 and backbone.resize.size == (32, 32)
+
+
+@pytest.mark.parametrize("outputs", [(0, 1, 999), (999, 0, 1)])
+def test_folders_named_by_wordnet_ids_get_imagenets_labels_unless_the_model_disagrees(outputs, cli):
+    root = Path(photos("val", 12))
+    for old, new in {"n01": "n01440764", "n02": "n01443537", "n03": "n15075141"}.items():
+        (root / old).rename(root / new)
+    Path("net.py").write_text(
+        COLOURS + "def wide():\n    last = nn.Linear(3, 1000, bias=False).requires_grad_(False)\n"
+        f"    last.weight.zero_()[[*{outputs}], [0, 1, 2]] = 5\n    return nn.Sequential(colours(), last)\n"
+    )
+    flags = ["attack", "--model", "net.py:wide", "--data", root, "--resize", "8", "--eps", "0.9", "--attack", "fgsm"]
+    if outputs[0]:
+        assert "another order" in cli(*flags, status=2)
+        return
+    cli(*flags, "--save-adversarial")
+    table = pd.read_csv("runs/val/samples.csv").query("attack == 'worst-case'")
+    assert set(table["label"]) == {0, 1, 999} and (table["label"] == table["prediction"]).all()
+    cli("verify", "--out", "runs/val")
+    (root / "n15075141").rename(root / "n00000001")
+    assert "n00000001 of val is not among" in cli(*flags, "--out", "other", status=2)

@@ -10,7 +10,7 @@ from toys import Around, Contrarian, HeadInNumpy, correct, digits_cnn, tables
 
 import rsbench
 from benchmarks.support.faults import FAULTS
-from rsbench.attacks.adaptive.scheduler import SCHEDULES
+from rsbench.attacks.adaptive.schedule import SCHEDULES
 from rsbench.masking.verdict import is_significant
 
 EPS = "0.1"
@@ -20,7 +20,7 @@ BRIEF = {"queries": 20, "effort": "quick", "draws": 4}
 @pytest.fixture(autouse=True)
 def _short_searches(monkeypatch):
     """These tests are of verdicts. The last phases of ``adaptive``, which take most of the time, have their own."""
-    monkeypatch.setitem(SCHEDULES, "quick", replace(SCHEDULES["quick"], shrink=0, restart=0, square=0, polish=0))
+    monkeypatch.setitem(SCHEDULES, "quick", replace(SCHEDULES["quick"], restarts=0, square=0))
     monkeypatch.setattr("rsbench.masking.planting.IMAGES", 6)
 
 

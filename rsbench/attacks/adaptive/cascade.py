@@ -10,7 +10,8 @@ from rsbench.attacks.adaptive.acceptance import seek_acceptance
 from rsbench.attacks.adaptive.minimum_norm import MinimumNorm
 from rsbench.attacks.adaptive.parameters import search_parameters
 from rsbench.attacks.adaptive.places import search_places
-from rsbench.attacks.adaptive.scheduler import SCHEDULES, BudgetScheduler, Schedule
+from rsbench.attacks.adaptive.schedule import SCHEDULES, Schedule
+from rsbench.attacks.adaptive.scheduler import Scheduler
 from rsbench.attacks.adaptive.state import SearchState
 from rsbench.attacks.adaptive.subsets import search_subsets
 from rsbench.attacks.adaptive.targets import nearest_targets
@@ -74,8 +75,7 @@ def _cascade(state: SearchState, schedule: Schedule, rows: Tensor) -> None:
         _survey(state, schedule, rows)
         smallest.search(rows)
         search_places(state, rows, schedule.places)
-        if BudgetScheduler(state, schedule, rows).run() and schedule.has_short_runs:
-            BudgetScheduler(state, schedule.with_longer_runs(), rows).run()
+        Scheduler(state, schedule, rows).run()
         if context.defer_marginal:  # the judge's draws are other ones, so a point that fails our own may yet hold
             left = state.unbroken(rows)
             context.hold(left, state.point[left], state.level[left], torch.full_like(left, -1.0, dtype=torch.float32))

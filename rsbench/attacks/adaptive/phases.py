@@ -23,13 +23,11 @@ from rsbench.core import noise
 from rsbench.core.classifier import margin_against
 from rsbench.threats.base import per_sample
 
-_SOFTER = (0.7, 2.5)  # the range of the softness of a restart, over the usual one
+_SOFTEST = 2.5  # of a restart, over the usual softness
 _DIVERSIFYING_STEPS = 2
-_FIRST_POLISH = 0.25  # of ε
-_SHRINKING_SHARE = 0.5  # of the steps; the rest are inside the true ball
-_FIRST_SHRINK = (3.0, 10.0)  # the range, in radii, of the first step
+_DECIDING = 0.25  # of a restart's first step; smaller ones are its last
+_FIRST_REFINING = 0.25  # of ε
 _COMPACT_AT = 0.25  # of a batch of runs side by side, which stays full for so long
-AT_ONCE = (4, 8)  # the fewest and the most trials of Square for one sample, if it has several
 _TRIED_EVERY = 8  # steps
 _MARGIN = MISCLASSIFICATION.loss
 
@@ -61,10 +59,6 @@ def _random_start(state: SearchState, rows: Tensor) -> Tensor:
     return threat.origin.lerp(threat.random_corner(generator), shares)
 
 
-def _between(state: SearchState, low: float, high: float) -> float:
-    return float(torch.empty(()).uniform_(low, high, generator=state.context.generator))
-
-
 def _soft_steps(state: SearchState, loss: losses.Loss, length: int, softer: float = 1.0) -> Steps:
     tuning = tuning_of(state.context.grid.norm)
     return narrowing(cosine(loss, length, tuning.first_step), softer * tuning.softness)
@@ -74,6 +68,7 @@ def untargeted(state: SearchState, rows: Tensor, length: int) -> None:
     """Up the margin, from the clean image or from the point that broke the sample at a larger ε. No row comes twice."""
     start = state.context.judge.witnesses[rows, 0]
     _ascend(state, rows, start, _soft_steps(state, _MARGIN, length), side_by_side=False)
+    state.followed[rows] = state.margins[rows].argmax(1)
 
 
 def targeted(state: SearchState, rows: Tensor, length: int, targets: Tensor, softer: float = 1.0) -> None:
@@ -82,44 +77,36 @@ def targeted(state: SearchState, rows: Tensor, length: int, targets: Tensor, sof
     _ascend(state, rows, state.context.x[rows], _soft_steps(state, towards, length, softer))
 
 
-def restart(state: SearchState, rows: Tensor, length: int) -> None:
-    """Up the margin from a start that is diverse in the outputs, not just in the pixels (Tashiro et al. 2020)."""
-    mixture = 2 * noise.uniform((len(rows), state.margins.shape[1]), state.context.generator, rows.device) - 1
-    steps = _soft_steps(state, _MARGIN, length, _between(state, *_SOFTER))
-    _ascend(state, rows, _random_start(state, rows), [*[(losses.weighted(mixture), 1.0)] * _DIVERSIFYING_STEPS, *steps])
+def _deciding(outputs: losses.Outputs) -> Tensor:
+    return margin_against(outputs.log_probs(), outputs.labels)
 
 
-def shrink(state: SearchState, rows: Tensor, length: int) -> None:
-    """Up the margin in a ball that starts as wide as the whole domain, and closes in on the true one.
+def restarts(state: SearchState, rows: Tensor, length: int, copies: int) -> None:
+    """Runs up the margin, side by side. Half of a row's start from its best point, and take exact gradients.
 
-    A network that is flat near an image can still be steep further out. Coming from there finds strong changes
-    of a few pixels, to which no gradient inside the ball points.
+    The others start at random, take a few steps that make their outputs diverse (Tashiro et al. 2020), and have soft
+    ReLUs. The last steps of all follow the probabilities that decide, which class scores may only approximate.
     """
-    context = state.context
-    threat, widest = context.threat(rows, state.level[rows]), context.grid.widest(context.x.shape[1:])
-    steps = cosine(_MARGIN, length, _between(state, *_FIRST_SHRINK))
-    x, outside = _random_start(state, rows), int(_SHRINKING_SHARE * length)
-    for step, (loss, size) in enumerate(steps[:outside]):
-        wider = replace(threat, radius=threat.radius * (widest / threat.radius) ** (1 - step / outside))
-        x = wider.project(x)
-        x = wider.step(x, context.oracle.query(x, rows, loss).gradient, size)
-    _ascend(state, rows, x, steps[outside:])
+    number = torch.arange(copies, device=rows.device).repeat_interleave(len(rows))
+    rows, is_new = rows.repeat(copies), number % 2 == 1
+    draws = noise.uniform((len(rows), state.margins.shape[1] + 1), state.context.generator, rows.device)
+    diverse = losses.weighted(2 * draws[:, 1:] - 1)
 
+    def first(outputs: losses.Outputs) -> Tensor:
+        return diverse(outputs).where(is_new[outputs.rows], _MARGIN(outputs))
 
-def polish(state: SearchState, rows: Tensor, length: int) -> None:
-    """Small steps from near the best point, on the probabilities that decide. Class scores may only approximate them.
-
-    A row's first run starts at that point itself.
-    """
-    steps = cosine(lambda out: margin_against(out.model.log_probs(out.raw), out.labels), length, _FIRST_POLISH)
-    repeats = (rows[:, None] == rows).tril(-1).sum(1)
-    start = state.point[rows].lerp(_random_start(state, rows), per_sample(0.1 * repeats, state.point).to(state.point))
-    _ascend(state, rows, start, steps)
+    away = per_sample((0.1 * number).where(~is_new, 1.0).clamp_max(1), state.point).to(state.point)
+    tuning = tuning_of(state.context.grid.norm)
+    steps = cosine(_MARGIN, length - _DIVERSIFYING_STEPS, tuning.restart_step)
+    steps = [(loss if size > tuning.restart_step * _DECIDING else _deciding, size) for loss, size in steps]
+    steps = narrowing(steps, _SOFTEST * tuning.softness, of_runs=draws[:, 0] * is_new)
+    start = state.point[rows].lerp(_random_start(state, rows), away)
+    _ascend(state, rows, start, [*[(first, 1.0)] * _DIVERSIFYING_STEPS, *steps])
 
 
 def refine(state: SearchState, rows: Tensor, length: int, start: Tensor) -> None:
     """Small steps up the margin, from an example that is a little too large."""
-    _ascend(state, rows, start, cosine(_MARGIN, length, _FIRST_POLISH))
+    _ascend(state, rows, start, cosine(_MARGIN, length, _FIRST_REFINING))
 
 
 def probe(state: SearchState, rows: Tensor, length: int) -> None:
@@ -129,7 +116,6 @@ def probe(state: SearchState, rows: Tensor, length: int) -> None:
     state.masked[rows] = (state.gap(rows) < before) | state.context.counter.flags["zero_gradient"][rows]
 
 
-def square(state: SearchState, rows: Tensor, length: int) -> None:
+def square(state: SearchState, rows: Tensor, length: int, at_once: int) -> None:
     """Square from the best point. It crosses flat regions, where gradient steps stop. No row comes twice."""
-    at_once = 1 if len(rows) >= state.batch else min(max(math.ceil(state.batch / len(rows)), AT_ONCE[0]), AT_ONCE[1])
-    _search(state, rows, math.ceil(length / min(at_once, AT_ONCE[0])), state.point[rows], FROM_A_START, at_once)
+    _search(state, rows, math.ceil(length / at_once), state.point[rows], FROM_A_START, at_once)

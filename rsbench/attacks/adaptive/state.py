@@ -28,6 +28,8 @@ class SearchState:
         self.margins = context.x.new_full((len(context.x), context.oracle.model.n_classes), -torch.inf)
         """[n, N]: the best seen for each target."""
         self.has_many_classes = self.margins.shape[1] > MAX_TARGETS + 1 and context.goal.target_classes is None
+        self.followed = context.labels.clone()
+        """The target that the untargeted run ended on."""
         self.masked = torch.zeros_like(context.labels, dtype=torch.bool)
         """Where a gradient was zero, or a few random queries did better, so that a wide gap means little."""
 

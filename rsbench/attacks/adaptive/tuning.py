@@ -25,6 +25,8 @@ class Tuning:
     """Of its runs, over the schedule's."""
     starts: tuple[tuple[float, float, float], ...] = _STARTS
     """Its runs in turn: λ, the step in widths of a feature's range, and the first share that penalises L1."""
+    restart_step: float = 2.0
+    """The first step of a restart, in ε."""
 
 
 _TUNINGS: dict[type[Threat], Tuning] = {

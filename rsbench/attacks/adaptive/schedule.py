@@ -1,0 +1,62 @@
+"""How long each phase of ``adaptive`` is, and how much it may spend, at each effort."""
+
+from dataclasses import dataclass, replace
+
+from rsbench.core.choices import Effort
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The first six are the phases' lengths, in steps or queries. A length of 0 leaves a phase out."""
+
+    untargeted: int = 10
+    screening: int = 1
+    probe: int = 16
+    targeted: int = 10
+    restarts: int = 16
+    square: int = 120
+
+    max_passes: int = 80
+    """For each survivor. Once they are spent, only a round that still breaks samples is followed by another."""
+    passes_per_success: int = 1500
+    """Further passes for each sample that they break beyond the usual few, which shows many local optima."""
+    runs: float = 0.75
+    """Side by side in a first batch, for each survivor."""
+    slack: float = 2.0
+    """A phase goes on to the samples whose gap is less than this many times the most that it gained."""
+    patience: int = 1
+    """A phase stops after this many rounds in which no unbroken sample was close enough for it to succeed."""
+    stops_early: bool = False
+    """Whether `max_passes` ends the rounds even while they break samples."""
+    targets: int = 1000
+    """Among over ten classes, the most targets of a sample whose distance is measured."""
+    subsets: int = 2000
+    """Queries of the last search, for rows and signals of a model that has no gradient."""
+    acceptance: tuple[int, int] = (3, 40)
+    """The targets, and the steps towards each, of the last phase for a model that may abstain."""
+    minimum_norm: tuple[int, int] = (11, 100)
+    """The runs, and the steps of each, of the search for the smallest example."""
+    places: int = 1024
+    """About how many places of a patch are tried at first."""
+
+    def with_longer_runs(self) -> "Schedule":
+        """With a repair, in L0 or on a rough surface, a gradient is only a rough guide."""
+        doubled = ("screening", "targeted", "restarts", "square", "max_passes")
+        return replace(self, **{name: 2 * getattr(self, name) for name in doubled}, patience=self.patience + 1)
+
+    def for_noise(self) -> "Schedule":
+        """On a random model, Square only fits the few draws that it sees. Long runs average it out."""
+        return replace(self, untargeted=2 * self.untargeted, square=0)
+
+
+SCHEDULES: dict[Effort, Schedule] = {
+    "quick": Schedule(
+        probe=8, targeted=6, restarts=8, square=60, max_passes=20, passes_per_success=300, runs=0.3, stops_early=True,
+        targets=100, subsets=300, acceptance=(2, 20), minimum_norm=(2, 70), places=64,
+    ),
+    "standard": Schedule(),
+    "thorough": Schedule(
+        20, 5, 100, 40, 50, 400, max_passes=2500, passes_per_success=10_000, runs=2, slack=3, patience=4,
+        targets=50_000, subsets=10_000, acceptance=(9, 100), minimum_norm=(20, 250), places=8192,
+    ),
+}  # fmt: skip
