@@ -89,7 +89,7 @@ RECIPES = {
     "cifar10_adversarial": (cifar10_adversarial, 50_000, 4, 8 / 255, 2),
     "cifar10_residual": (cifar10_residual, 50_000, 2, 2 / 255, 2),
     "cifar10_silu_resnet": (cifar10_silu_resnet, 50_000, 4, 8 / 255, 2),
-    "cifar10_vit": (VisionTransformer, 50_000, 4, 8 / 255, 2),
+    "cifar10_vit": (VisionTransformer, 50_000, 2, 8 / 255, 2),
     "cifar100_plain": (cifar100_plain, 2_500, 25, 0, 0),
     "mnist_adversarial": (mnist_adversarial, 30_000, 5, 0.3, 7),
 }

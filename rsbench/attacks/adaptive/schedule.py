@@ -20,7 +20,7 @@ class Schedule:
     """For each survivor. Once they are spent, only a round that still breaks samples is followed by another."""
     passes_per_success: int = 1500
     """Further passes for each sample that they break beyond the usual few, which shows many local optima."""
-    runs: float = 0.75
+    runs: float = 0.5
     """Side by side in a first batch, for each survivor."""
     slack: float = 2.0
     """A phase goes on to the samples whose gap is less than this many times the most that it gained."""

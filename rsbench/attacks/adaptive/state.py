@@ -8,7 +8,7 @@ from rsbench.attacks.context import AttackContext
 from rsbench.attacks.oracle import Response
 
 MAX_TARGETS = 9
-_VALUES_AT_ONCE = 2**21
+_VALUES_AT_ONCE = 2**23
 _BATCHES, _BATCH_SHARE = (32, 128), 0.6
 
 
