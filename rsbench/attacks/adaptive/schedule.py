@@ -22,6 +22,8 @@ class Schedule:
     """Further passes for each sample that they break beyond the usual few, which shows many local optima."""
     runs: float = 0.5
     """Side by side in a first batch, for each survivor."""
+    fewest_runs: int = 4
+    """In a batch. A handful of survivors gets the passes of twice as many."""
     slack: float = 2.0
     """A phase goes on to the samples whose gap is less than this many times the most that it gained."""
     patience: int = 1
@@ -41,8 +43,9 @@ class Schedule:
 
     def with_longer_runs(self) -> "Schedule":
         """With a repair, in L0 or on a rough surface, a gradient is only a rough guide."""
-        doubled = ("screening", "targeted", "restarts", "square", "max_passes")
-        return replace(self, **{name: 2 * getattr(self, name) for name in doubled}, patience=self.patience + 1)
+        doubled = ("screening", "targeted", "restarts", "max_passes", "runs")
+        more = {"square": 4 * self.square, "fewest_runs": 8 * self.fewest_runs, "patience": self.patience + 1}
+        return replace(self, **{name: 2 * getattr(self, name) for name in doubled} | more)
 
     def for_noise(self) -> "Schedule":
         """On a random model, Square only fits the few draws that it sees. Long runs average it out."""
@@ -51,12 +54,12 @@ class Schedule:
 
 SCHEDULES: dict[Effort, Schedule] = {
     "quick": Schedule(
-        probe=8, targeted=6, restarts=8, square=60, max_passes=20, passes_per_success=300, runs=0.3, stops_early=True,
-        targets=100, subsets=300, acceptance=(2, 20), minimum_norm=(2, 70), places=64,
+        probe=8, targeted=6, restarts=8, square=60, max_passes=20, passes_per_success=300, runs=0.3, fewest_runs=2,
+        stops_early=True, targets=100, subsets=300, acceptance=(2, 20), minimum_norm=(2, 70), places=64,
     ),
     "standard": Schedule(),
     "thorough": Schedule(
-        20, 5, 100, 40, 50, 400, max_passes=2500, passes_per_success=10_000, runs=2, slack=3, patience=4,
-        targets=50_000, subsets=10_000, acceptance=(9, 100), minimum_norm=(20, 250), places=8192,
+        20, 5, 100, 40, 50, 400, max_passes=2500, passes_per_success=10_000, runs=2, fewest_runs=32, slack=3,
+        patience=4, targets=50_000, subsets=10_000, acceptance=(9, 100), minimum_norm=(20, 250), places=8192,
     ),
 }  # fmt: skip

@@ -18,9 +18,7 @@ from rsbench.attacks.adaptive.state import SearchState
 
 STILL_BREAKING = 0.005  # of the samples in one round, and more than one
 _LONGER = 2.5  # every round but the first
-_FEWEST_RUNS = 4  # in a batch
 _FULL_BATCH = 144  # keeps a GPU busy, where fewer runs would take as long
-_FEWEST_SHARES = 8  # in samples: a handful of survivors still gets a few whole rounds
 _MASKED_SHARES = 12  # more of the budget, for a sample that only Square can move
 _USUAL_SHARE, _USUAL_BREAKS = 0.1, 3  # of the survivors, which these phases break on a smooth model too
 _WIDEST = 0.4  # of the survivors, in one round of a phase that breaks nothing
@@ -40,10 +38,10 @@ class Scheduler:
     def __init__(self, state: SearchState, schedule: Schedule, rows: Tensor) -> None:
         self.state, self.schedule, self.rows = state, schedule, state.unbroken(rows)
         self._counter, n = state.context.counter, len(self.rows)
-        self._runs = max(math.ceil(schedule.runs * n), _FEWEST_RUNS)
+        self._runs = max(math.ceil(schedule.runs * n), schedule.fewest_runs)
         if self._runs > _FULL_BATCH / 2:
             self._runs = max(self._runs, _FULL_BATCH)
-        shares = max(n, _FEWEST_SHARES) + _MASKED_SHARES * int(state.masked[self.rows].sum())
+        shares = max(n, 2 * schedule.fewest_runs) + _MASKED_SHARES * int(state.masked[self.rows].sum())
         self._start, self._max_passes = self._counter.passes, schedule.max_passes * shares
 
     def run(self) -> None:
