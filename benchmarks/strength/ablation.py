@@ -1,8 +1,11 @@
-"""adaptive without each phase in turn, and at each effort, on images that no other benchmark uses."""
+"""adaptive without one or several of its phases, and at each effort, on images that no other benchmark uses."""
 
 from dataclasses import replace
+from pathlib import Path
 
+import rsbench
 from benchmarks.support import harness
+from benchmarks.support.faults import FAULTS
 from benchmarks.support.harness import Case
 from rsbench.attacks.adaptive.schedule import SCHEDULES
 
@@ -11,21 +14,34 @@ CASES = (
     Case("mnist_adversarial", "linf", "0.3", 200),
     Case("cifar10_cnn_a_adv", "linf", "4/255", 500),
     Case("cifar10_adversarial_half_masked", "linf", "8/255", 200),
+    Case("cifar10_cnn_a_adv", "l2", "0.5", 100),
+    Case("mnist_rsnn", "linf", "0.16", 200),
+    Case("cifar10_cnn_a_adv_random", "linf", "4/255", 100),
 )
 FIRST_IMAGE = 2000
-PHASES = ("screening", "probe", "targeted", "shrink", "restart", "square", "polish")
+PHASES = ("screening", "probe", "targeted", "restarts", "square")
+LEFT_OUT = (*zip(PHASES), ("screening", "targeted"), ("targeted", "restarts"), ("probe", "square"), PHASES)
 
 
 def schedules():
     standard = SCHEDULES["standard"]
-    without = {f"without {phase}": replace(standard, **{phase: 0}) for phase in PHASES}
-    return {"untargeted alone": replace(standard, **dict.fromkeys(PHASES, 0)), **without, **SCHEDULES}
+    without = {f"without {' and '.join(some)}": replace(standard, **dict.fromkeys(some, 0)) for some in LEFT_OUT}
+    return without | SCHEDULES
+
+
+def load(flags, case):
+    if case.network == "mnist_rsnn":
+        return rsbench.load_model(flags.run, "rsnn"), *harness.load(flags, "mnist_wk17a", case.n, FIRST_IMAGE)[1:]
+    module, x, y = harness.load(flags, case.network.removesuffix("_random"), case.n, FIRST_IMAGE)
+    return FAULTS["input noise"].plant(module).eval() if case.network.endswith("_random") else module, x, y
 
 
 if __name__ == "__main__":
-    flags, rows = harness.parser(__doc__).parse_args(), []
+    parser = harness.parser(__doc__)
+    parser.add_argument("--run", type=Path, default=Path("runs/mnist"), help="a run folder with an RS-NN for MNIST")
+    flags, rows = parser.parse_args(), []
     for case in CASES:
-        module, x, y = harness.load(flags, case.network, case.n, FIRST_IMAGE)
+        module, x, y = load(flags, case)
         for name, schedule in schedules().items():
             outcome = harness.cascade(module, x, y, case, 0, schedule, repair=False)
             found = {"survivors": int((~outcome.broken).sum()), "passes": outcome.judge.counter.passes}

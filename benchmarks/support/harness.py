@@ -19,6 +19,7 @@ from rsbench.attacks.adaptive.cascade import adaptive
 from rsbench.attacks.attack import Attack, run_attack
 from rsbench.attacks.context import AttackConfig
 from rsbench.attacks.deployed import DeployedModel
+from rsbench.core.classifier import Classifier
 from rsbench.core.compute import Batcher, default_batch_size
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import as_pixels
@@ -114,7 +115,7 @@ def cascade(module, x, y, case, seed, schedule=None, proposer=None, repair=True)
 
     ``proposer`` takes the place of the fused copy that the attack queries.
     """
-    model = examine(module, ModelSpec(), x[:4], int(y.max()) + 1).model
+    model = module if isinstance(module, Classifier) else examine(module, ModelSpec(), x[:4], int(y.max()) + 1).model
     model.trusted_gradients = not repair
     right = model.predict(x).classes == y
     attack = Attack("adaptive", lambda context: adaptive(context, schedule))
