@@ -26,7 +26,7 @@ from rsbench.threats.base import per_sample
 _SOFTEST = 2.5  # of a restart, over the usual softness
 _DIVERSIFYING_STEPS = 2
 _DECIDING = 0.25  # of a restart's first step; smaller ones are its last
-_FIRST_REFINING = 0.25  # of ε
+_FIRST_REFINING, _FIRST_SHRINKING = 0.25, 6.0  # steps, in radii
 _COMPACT_AT = 0.25  # of a batch of runs side by side, which stays full for so long
 _TRIED_EVERY = 8  # steps
 _MARGIN = MISCLASSIFICATION.loss
@@ -102,6 +102,21 @@ def restarts(state: SearchState, rows: Tensor, length: int, copies: int) -> None
     steps = narrowing(steps, _SOFTEST * tuning.softness, of_runs=draws[:, 0] * is_new)
     start = state.point[rows].lerp(_random_start(state, rows), away)
     _ascend(state, rows, start, [*[(first, 1.0)] * _DIVERSIFYING_STEPS, *steps])
+
+
+def shrink(state: SearchState, rows: Tensor, length: int, copies: int) -> None:
+    """Up the margin in a ball that starts as wide as the whole domain, and closes in on the true one.
+
+    Coming from further out finds strong changes of a few pixels, to which no gradient inside the ball points.
+    """
+    context, rows = state.context, rows.repeat(copies)
+    threat, widest = context.threat(rows, state.level[rows]), context.grid.widest(context.x.shape[1:])
+    x, steps, outside = _random_start(state, rows), cosine(_MARGIN, length, _FIRST_SHRINKING), length // 2
+    for step, (loss, size) in enumerate(steps[:outside]):
+        wider = replace(threat, radius=threat.radius * (widest / threat.radius) ** (1 - step / outside))
+        x = wider.project(x)
+        x = wider.step(x, context.oracle.query(x, rows, loss).gradient, size)
+    _ascend(state, rows, x, steps[outside:])
 
 
 def refine(state: SearchState, rows: Tensor, length: int, start: Tensor) -> None:

@@ -7,7 +7,7 @@ from rsbench.core.choices import Effort
 
 @dataclass(frozen=True)
 class Schedule:
-    """The first six are the phases' lengths, in steps or queries. A length of 0 leaves a phase out."""
+    """The first seven are the phases' lengths, in steps or queries. A length of 0 leaves a phase out."""
 
     untargeted: int = 10
     screening: int = 1
@@ -15,6 +15,7 @@ class Schedule:
     targeted: int = 10
     restarts: int = 16
     square: int = 120
+    shrink: int = 0
 
     max_passes: int = 80
     """For each survivor. Once they are spent, only a round that still breaks samples is followed by another."""
@@ -45,7 +46,7 @@ class Schedule:
         """With a repair, in L0 or on a rough surface, a gradient is only a rough guide."""
         doubled = ("screening", "targeted", "restarts", "max_passes", "runs")
         more = {"square": 4 * self.square, "fewest_runs": 8 * self.fewest_runs, "patience": self.patience + 1}
-        return replace(self, **{name: 2 * getattr(self, name) for name in doubled} | more)
+        return replace(self, **{name: 2 * getattr(self, name) for name in doubled} | more, shrink=self.restarts)
 
     def for_noise(self) -> "Schedule":
         """On a random model, Square only fits the few draws that it sees. Long runs average it out."""
@@ -59,7 +60,7 @@ SCHEDULES: dict[Effort, Schedule] = {
     ),
     "standard": Schedule(),
     "thorough": Schedule(
-        20, 5, 100, 40, 50, 400, max_passes=2500, passes_per_success=10_000, runs=2, fewest_runs=32, slack=3,
+        20, 5, 100, 40, 50, 400, 50, max_passes=2500, passes_per_success=10_000, runs=2, fewest_runs=32, slack=3,
         patience=4, targets=50_000, subsets=10_000, acceptance=(9, 100), minimum_norm=(20, 250), places=8192,
     ),
 }  # fmt: skip

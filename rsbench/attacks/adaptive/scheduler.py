@@ -70,10 +70,11 @@ class Scheduler:
         self._spread(_Phase(run, self.schedule.targeted, (1, 1), gap), pairs, rows[pairs], 0)
 
     def _rounds(self) -> None:
-        """Restarts and Square in turn, until neither is close to succeeding or the passes run out."""
+        """These phases in turn, until none is close to succeeding or the passes run out."""
         state, schedule = self.state, self.schedule
         every = (
             _Phase(phases.restarts, schedule.restarts, (2, 6), state.gap),
+            _Phase(phases.shrink, schedule.shrink, (1, 3), state.gap),
             # With a first batch of their own: beside honest samples that are nearer, they would never be reached.
             _Phase(phases.square, 2 * schedule.square, (4, 4), state.masked_gap),
             _Phase(phases.square, schedule.square, (8, 8), state.gap),
