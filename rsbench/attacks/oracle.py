@@ -54,7 +54,8 @@ class ModelOracle:
         return replace(self, labels=self.labels[rows], targets=targets, counter=self.counter.branch(len(rows)))
 
     def repaired(self, repair: Repair) -> Self:
-        return replace(self, model=repair.applied_to(self.model), jitter=repair.jitter)
+        draws = 1 if repair.removes_noise and not repair.jitter else self.eot_draws
+        return replace(self, model=repair.applied_to(self.model), jitter=repair.jitter, eot_draws=draws)
 
     @property
     def draws_per_query(self) -> int:

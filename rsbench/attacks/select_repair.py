@@ -98,7 +98,7 @@ class _Trials:
         if found:
             offered = [repair for repair in (best, *found.gradients) if not (keep_values and repair.changes_values)]
             offered = [replace(repair, scores=next(iter(found.scores), None)) for repair in offered]
-            best, *others = self._ranked(offered)
+            best, *others = self._ranked([*map(self._with_noise_noted, offered)])
             order = (None, *found.scores) if found.unsquashed else (*found.scores, None)
             best = self._ranked([replace(best, scores=scores) for scores in order])[0]
         errors = slope_error(oracle.repaired(best), self.threat, self.rows)
@@ -111,6 +111,14 @@ class _Trials:
             best = self._ranked([best, *(replace(best, jitter=share * pixel) for share in _JITTERS)])[0]
         others = [repair for repair in others if best.remedies or repair.changes_values]
         return Selection((replace(best, blind=_is_blind(errors)), *others), found, is_rough)
+
+    def _with_noise_noted(self, repair: Repair) -> Repair:
+        """One that takes all the noise out of a random model needs no mean over draws."""
+        if not (self.oracle.model.random and repair.changes_values):
+            return repair
+        ask = partial(self.oracle.repaired(repair).query, self.threat.origin[:4], self.rows[:4], None)
+        is_same = unless_it_fails(lambda: torch.equal(*(ask(self.oracle.fresh_draws(1)).scores for _ in range(2))))
+        return replace(repair, removes_noise=bool(is_same))
 
     def _ranked(self, repairs: list[Repair]) -> list[Repair]:
         """The fastest, and those that are nearly as fast. A later one must be clearly faster to come first.

@@ -50,7 +50,7 @@ class Schedule:
 
     def for_noise(self) -> "Schedule":
         """On a random model, Square only fits the few draws that it sees. Long runs average it out."""
-        return replace(self, untargeted=2 * self.untargeted, square=0)
+        return replace(self, untargeted=2 * self.untargeted, probe=0, square=0, max_passes=self.max_passes // 2)
 
 
 SCHEDULES: dict[Effort, Schedule] = {

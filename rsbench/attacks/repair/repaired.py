@@ -64,6 +64,8 @@ class Repair:
     skips_masks: bool = False
     inner_steps: tuple[int, ...] = ()
     """The scores are the mean over passes in which the model's own optimisation ends after so many steps."""
+    removes_noise: bool = False
+    """Whether a random model then gives the same outputs with every draw."""
     blind: bool = False
     """Even so, most samples have no gradient, and only black-box search is left for them."""
 
