@@ -1,4 +1,4 @@
-"""adaptive without one or several of its phases, and at each effort, on images that no other benchmark uses."""
+"""adaptive without one or several of its phases, and at two efforts, on images that no other benchmark uses."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,7 @@ LEFT_OUT = (*zip(PHASES), ("screening", "targeted"), ("targeted", "restarts"), (
 def schedules():
     standard = SCHEDULES["standard"]
     without = {f"without {' and '.join(some)}": replace(standard, **dict.fromkeys(some, 0)) for some in LEFT_OUT}
-    return without | SCHEDULES
+    return without | {effort: SCHEDULES[effort] for effort in ("quick", "standard")}
 
 
 def load(flags, case):

@@ -2,7 +2,7 @@
 
 AutoAttack's results are stored under --out. Its time is estimated as that of its passes alone, at the speed of the bare
 network just before each of our runs. Where only its two APGD attacks ran, each survivor is charged what one cost the
-other two on the same network's first 100 images.
+other two in the first case; they spend the same on any network.
 """
 
 import time
@@ -19,7 +19,7 @@ CASES = {
     **{Case(network, "linf", "8/255", 100): "standard" for network in CIFAR10},
     **{Case(network, "linf", "8/255", 500): "apgd" for network in CIFAR10},
     Case("cifar100_resnet20_pni_noise_off", "linf", "8/255", 100): "standard",
-    Case("imagenet_resnet18", "linf", "0.25/255", 20): "standard",
+    Case("imagenet_resnet18", "linf", "0.25/255", 20): "apgd",
     Case("cifar10_resnet20_pni", "linf", "8/255", 50): "rand",
 }
 TUNED_ON = ("cifar10_resnet20_adv", "cifar10_resnet20_pni")
@@ -30,7 +30,7 @@ KINDS = ("forwards", "backwards")
 def peer_passes(flags, case, peer):
     if CASES[case] != "apgd":
         return [peer[kind] for kind in KINDS]
-    whole = autoattack(flags, case._replace(n=100), "standard")
+    whole = autoattack(flags, next(iter(CASES)), "standard")
     share = len(peer["survivors"]) / len(whole["survivors"])
     return [round(peer[kind] + share * (whole[kind] - whole["after_apgd"][kind])) for kind in KINDS]
 

@@ -39,12 +39,14 @@ class Selection(NamedTuple):
     """The best, and then others that do nearly as well by other means."""
     proposals: Proposals | None = None
     is_rough: bool = False
+    runner_up: Repair | None = None
+    """One with a random model's own noise, if it does about as well as the best, which removes that."""
 
     @property
     def is_approximate(self) -> bool:
         """Whether even the best gradient says only roughly how the model's answers change."""
-        best = self.repairs[0]
-        return self.is_rough or best.blind or replace(best, scores=None) != Repair()
+        best = self.runner_up or self.repairs[0]
+        return self.is_rough or self.repairs[0].blind or replace(best, scores=None) != Repair()
 
     @property
     def exact(self) -> Repair | None:
@@ -110,7 +112,9 @@ class _Trials:
             pixel = float((self.threat.random_corner(oracle.generator) - x).abs().flatten(1).amax(1).median())
             best = self._ranked([best, *(replace(best, jitter=share * pixel) for share in _JITTERS)])[0]
         others = [repair for repair in others if best.remedies or repair.changes_values]
-        return Selection((replace(best, blind=_is_blind(errors)), *others), found, is_rough)
+        noisy = (one for one in others if best.removes_noise and not one.changes_values)
+        runner_up = next((one for one in noisy if self._steps[one] < min(self._steps.values()) + _NEARLY / 2), None)
+        return Selection((replace(best, blind=_is_blind(errors)), *others), found, is_rough, runner_up)
 
     def _with_noise_noted(self, repair: Repair) -> Repair:
         """One that takes all the noise out of a random model needs no mean over draws."""
