@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import rsbench
+from benchmarks.strength import autoattack
 from benchmarks.support import harness
 from benchmarks.support.harness import Case
 from rsbench.attacks.fuse import fused
@@ -57,20 +58,18 @@ def robust_network(settings, data, sizes, device):
 
 
 def one_eps(module, x, y):
-    import autoattack
-
     case = Case("", "linf", EPS, len(x))
     autoattack.run_ours(module, x[:8], y[:8], case, EPS, 0)
-    runs = {"rsbench": autoattack.run_ours(module, x, y, case, EPS, 0)}
+    runs = {"rsbench": timed(x.device, autoattack.run_ours, module, x, y, case, EPS, 0)}
     if find_spec("pyautoattack"):
-        runs["AutoAttack"] = autoattack.run_autoattack(module, x, y, case)[:3]
-    for tool, (standing, passes, seconds) in runs.items():
-        found = {"seconds": round(seconds, 3), "passes": passes, "survivors": int(standing.sum())}
+        runs["AutoAttack"] = timed(x.device, autoattack.run_autoattack, module, x, y, case)
+    for tool, ((left, passes), seconds) in runs.items():
+        found = {"seconds": round(seconds, 3), "passes": passes, "survivors": left}
         yield {"job": f"L∞ {EPS}", "tool": tool, "images": len(x)} | found
 
 
 def sweep(module, x, y, batches):
-    import pgd_sweep
+    from benchmarks.cost import pgd_sweep
 
     about = {"job": f"PGD over {pgd_sweep.GRID}", "images": len(x)}
     results, seconds = timed(x.device, rsbench.evaluate, module, x, y, pgd_sweep.GRID, attack="pgd")

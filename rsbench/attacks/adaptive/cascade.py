@@ -49,6 +49,8 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
     schedule = schedule.for_noise() if context.oracle.model.random and not repairs[0].blind else schedule
     if selection.is_approximate or tuning_of(context.grid.norm).is_discrete:
         schedule = schedule.with_longer_runs()
+    elif tuning_of(context.grid.norm).min_norm_cutoff:
+        schedule = schedule.for_sparse_changes()
     for repair in repairs:
         state = SearchState(replace(context, oracle=context.oracle.repaired(repair)))
         rows, before = context.rows[context.judge.level > 0], context.judge.level.clone()

@@ -48,6 +48,10 @@ class Schedule:
         more = {"square": 4 * self.square, "fewest_runs": 8 * self.fewest_runs, "patience": self.patience + 1}
         return replace(self, **{name: 2 * getattr(self, name) for name in doubled} | more, shrink=self.restarts)
 
+    def for_sparse_changes(self) -> "Schedule":
+        """Where a few features can change by much, there are many local optima, and the gradient points to few."""
+        return replace(self, shrink=self.restarts, fewest_runs=8 * self.fewest_runs)
+
     def for_noise(self) -> "Schedule":
         """On a random model, Square only fits the few draws that it sees. Long runs average it out."""
         return replace(self, untargeted=2 * self.untargeted, probe=0, square=0, max_passes=self.max_passes // 2)
