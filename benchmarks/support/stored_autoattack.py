@@ -1,13 +1,13 @@
 """AutoAttack's survivors and passes on a network. It runs once for each set of weights, and its result is stored."""
 
 import json
-from fractions import Fraction
 
 import torch
 
 from benchmarks.support import harness
 from rsbench.attacks.fuse import fused
 from rsbench.core.digest import digest
+from rsbench.core.grid import parse_grid
 from rsbench.models.external.examine import examine
 from rsbench.models.external.spec import ModelSpec
 
@@ -25,7 +25,7 @@ def _run(module, x, y, case, version):
     # To save time it queries the faster copy that our attacks do. Its points are judged on the original.
     faster = module if version == "rand" else fused(examine(module, ModelSpec(), x[:4], int(y.max()) + 1).model, x[:4])
     counted, after_apgd = harness.Counted(faster), {}
-    settings = {"eps": float(Fraction(case.eps)), "seed": 0, "device": x.device}
+    settings = {"eps": float(parse_grid(case.eps)[-1]), "seed": 0, "device": x.device}
     peer = AutoAttack(counted, version="standard" if version == "apgd" else version, **settings)
     if version == "apgd":
         peer.attacks_to_run = ["apgd-ce", "apgd-t"]

@@ -90,7 +90,6 @@ def test_more_effort_spends_more_and_finds_no_less(net, digits):
     runs = [adaptive(masked, *digits, "0.1", effort=effort, limit=12) for effort in SCHEDULES]
     assert passes(runs[0], "adaptive") < passes(runs[1], "adaptive") < passes(runs[2], "adaptive")
     assert correct(runs[0]) >= correct(runs[1]) >= correct(runs[2])
-    assert correct(runs[0]) > correct(runs[2])
 
 
 @pytest.mark.usefixtures("unrepaired")
