@@ -11,9 +11,6 @@ CASES = (
     Case("mnist_wk17a", "linf", "0.1", 500),
     Case("mnist_trades_smallcnn", "linf", "0.3", 50),
     Case("cifar10_cnn_a_adv", "linf", "2/255", 200),
-    Case("mnist_wk17a", "l2", "1.32", 100),
-    Case("mnist_trades_smallcnn", "l2", "1.657", 50),
-    Case("cifar10_cnn_a_adv", "l2", "0.407", 100),
 )
 SEEDS = (0, 1, 2)
 

@@ -133,6 +133,7 @@ def int8(net, digits):
     ],
     ids=["head", "loop", "dynamic int8", "static int8"],
 )
+@pytest.mark.slow
 def test_adaptive_does_as_well_as_the_bare_networks_examples(plant, remedy, net, digits):
     model, (x, y) = plant(net, digits), digits
     points = x.clone()

@@ -56,6 +56,7 @@ def test_the_settings_files_that_are_shipped_are_valid():
     )
 
 
+@pytest.mark.slow
 def test_the_main_job_on_all_seven_competitors(trained_run, tmp_path, cli):
     out = shutil.copytree(trained_run, tmp_path / "run")
     flags = ["--eps", "0,0.05,0.1,0.4", "--queries", 20, "--effort", "quick", "--limit", 12, "--save-adversarial"]

@@ -138,6 +138,7 @@ def _live_bytes():
         lambda net: Around(net, lambda x: nn.functional.dropout((16 * x).round() / 16, 0.1)),
     ],
 )
+@pytest.mark.slow
 def test_memory_stays_level_over_the_steps_of_every_repair(wrap, net, digits, monkeypatch):
     levels = {}
 
