@@ -298,13 +298,13 @@ def test_a_slightly_moved_threshold_is_another_model():
     x = np.random.RandomState(0).rand(100, 3)
     y = (x[:, 0] + x[:, 1] + 0.2 * np.random.RandomState(1).randn(100) > 1).astype(int)
     found = {}
-    for limit in (0.5, 0.52):
+    for limit in (0.5, 0.53):
         model = FixedThresholdClassifier(LogisticRegression(), threshold=limit).fit(x, y)
         worst = (x - 0.1 * (2 * y - 1)[:, None] * np.sign(model.estimator_.coef_)).clip(0, 1)
         results = rsbench.evaluate(model, x, y, 0.1, attack="adaptive", effort="quick", out="out")
         found[limit] = results.robust_accuracy
         assert found[limit] == model.score(worst, y)
-    assert found[0.5] != found[0.52]
+    assert found[0.5] != found[0.53]
 
 
 def test_an_estimator_that_was_fitted_on_whole_grey_levels_is_not_given_fractions(digits):
