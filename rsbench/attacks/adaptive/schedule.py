@@ -44,9 +44,16 @@ class Schedule:
 
     def with_longer_runs(self) -> "Schedule":
         """With a repair, in L0 or on a rough surface, a gradient is only a rough guide."""
-        doubled = ("screening", "targeted", "restarts", "max_passes", "runs")
-        more = {"square": 4 * self.square, "fewest_runs": 8 * self.fewest_runs, "patience": self.patience + 1}
-        return replace(self, **{name: 2 * getattr(self, name) for name in doubled} | more, shrink=self.restarts)
+        return replace(
+            self.for_sparse_changes(),
+            screening=2 * self.screening,
+            targeted=2 * self.targeted,
+            restarts=2 * self.restarts,
+            square=4 * self.square,
+            max_passes=2 * self.max_passes,
+            runs=2 * self.runs,
+            patience=self.patience + 1,
+        )
 
     def for_sparse_changes(self) -> "Schedule":
         """Where a few features can change by much, there are many local optima, and the gradient points to few."""
