@@ -7,6 +7,7 @@ from rsbench.data.named import DOWNLOADS
 from rsbench.models.external.loaders import LOADERS
 from rsbench.regression.competitors import REGRESSORS
 from rsbench.threats import NORMS
+from rsbench.training.methods import METHODS
 from rsbench.training.registry import default_names, registry_with
 
 _LIBRARIES = {
@@ -31,6 +32,7 @@ def listing(files: Sequence[str] = ()) -> str:
     attacks = {name: attack.summary for name, attack in ATTACKS.items()}
     norms = {name: f"{norm.symbol}; the default --eps is {norm.default_grid}" for name, norm in NORMS.items()}
     regressors = {name: kind.summary for name, kind in REGRESSORS.items()}
+    models |= {f"NAME+{name}": method.summary for name, method in METHODS.items()}
     groups = {"model": models | {loader.form: loader.summary for loader in LOADERS}, "model, for regress": regressors}
     groups |= {"attack": attacks | _LIBRARIES, "norm": norms, "data": _SOURCES}
     width = max(len(name) for group in groups.values() for name in group)

@@ -171,6 +171,12 @@ def _grid(value: Any) -> str:
     return ",".join(map(str, _items(value)))
 
 
+def assignment(text: str) -> str:
+    if not re.fullmatch(r"[^.=]+\.[^.=]+=.+", text):
+        raise ValueError("write MODEL.NAME=VALUE, such as rsnn+trades.eps=0.3")
+    return text
+
+
 Fractional = BeforeValidator(_fraction)
 Bounds = Annotated[str, BeforeValidator(_bounds)]
 Features = Annotated[tuple[str, ...], BeforeValidator(_features)]
@@ -182,7 +188,8 @@ Corruptions = Annotated[Text | None, BeforeValidator(lambda value: GENERATED if 
 Line = Annotated[Text, Field(pattern=r"^[^\x00-\x1f]+$")]
 Grid = Annotated[str, BeforeValidator(_grid)]
 Names = Annotated[tuple[str, ...], Listed, AfterValidator(distinct), Field(min_length=1)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])]
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Texts = Annotated[tuple[Text, ...], OneOrMore]
 ClassLists = Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_class_lists)]
 Seconds = Annotated[PositiveFloat, BeforeValidator(_seconds)]
 Minutes = Annotated[PositiveInt, BeforeValidator(_minutes)]

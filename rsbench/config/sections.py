@@ -312,7 +312,10 @@ class Training(Section):
     label_noise: float = setting(0.0, "SHARE", "Make this share of the training labels wrong. Default: 0.", ge=0, lt=1)
     noise_kind: NoiseKind = setting("uniform", "uniform|asymmetric", "Wrong labels are any class, or the next.")
     outliers: Text | None = _of_data(
-        None, "NAME|PATH", "Data of none of the classes, for prior-net to train on.", names="data"
+        None, "NAME|PATH", "Data of none of the classes, for prior-net and +acet to train on.", names="data"
+    )
+    option: Annotated[tuple[Annotated[str, AfterValidator(fields.assignment)], ...], fields.OneOrMore] = setting(
+        (), "MODEL.NAME=VALUE...", "An option of a competitor, such as rsnn+trades.eps=0.3.", reset_by=("options",)
     )
     options: dict[str, dict[str, Any]] = setting({}, "", "", uses={"regress": Use(is_apart=True)})
 

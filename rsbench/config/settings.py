@@ -33,6 +33,16 @@ class Settings(AllSections):
     def attack_config(self) -> AttackConfig:
         return AttackConfig(self.steps, self.queries, self.effort)
 
+    @property
+    def option_tables(self) -> dict[str, dict[str, Any]]:
+        """Those of ``[options]``, with each ``--option`` put in."""
+        tables = {model: with_underscores(table, f"[options.{model}]") for model, table in self.options.items()}
+        for text in self.option:
+            place, _, value = text.partition("=")
+            model, name = place.split(".")
+            tables.setdefault(model, {})[name.replace("-", "_")] = value
+        return tables
+
     def recorded(self) -> dict[str, Any]:
         """For the manifest: those that may decide a result."""
         unrecorded = {name for name in type(self).model_fields if not traits(name).is_remembered}

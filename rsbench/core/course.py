@@ -63,5 +63,5 @@ class Batch:
     """From 0 to 1 over the training."""
     course: Course
     generator: torch.Generator
-    run: Callable[[Tensor], Tensor]
-    """The model's raw outputs in float32, by mixed precision where the device has it."""
+    run: Callable[..., Tensor]
+    """The model's raw outputs for (x, draws=()) in float32, by mixed precision where the device has it."""

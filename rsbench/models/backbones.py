@@ -200,7 +200,7 @@ def _strided_cnn(channels: int, height: int, width: int) -> nn.Module:
     return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32 * (height // 4) * (width // 4), 100), nn.ReLU())
 
 
-class _Residual(nn.Sequential):
+class Residual(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
 
@@ -212,7 +212,7 @@ def _tiny_cifar(channels: int) -> nn.Module:
     for before, after in ((32, 64), (64, 128)):
         layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.MaxPool2d(2, ceil_mode=True)]
         layers += [nn.BatchNorm2d(after), nn.SiLU()]
-        layers.append(_Residual(nn.Conv2d(after, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.SiLU()))
+        layers.append(Residual(nn.Conv2d(after, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.SiLU()))
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 

@@ -1,9 +1,10 @@
 """What a model must add to `Classifier` to be trained and compared by rsbench."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from rsbench.core.course import Batch, Course
 from rsbench.core.focal_sets import FocalSets
 from rsbench.data.dataset import Split
 from rsbench.models.backbones import Backbone
+from rsbench.models.intervals import Box, NoIntervals, worst_scores
 
 
 class Options(BaseModel):
@@ -46,6 +48,18 @@ class Role(NamedTuple):
     competitor: str
     name: str
     member: int = 0
+    options: tuple[tuple[str, Any], ...] = ()
+    """These replace the competitor's own."""
+
+
+class Validation(NamedTuple):
+    """A measure of each epoch. The best epoch is kept."""
+
+    metric: str
+    is_right: Callable[[Batch], Tensor]
+    """[B] bool, for a batch of validation samples."""
+    start: float
+    """The share of the training before which no epoch is kept."""
 
 
 class Competitor(Classifier):
@@ -57,6 +71,10 @@ class Competitor(Classifier):
     options_type: ClassVar[type[Options]] = Options
     uses_focal_sets: ClassVar[bool] = False
     uses_outliers: ClassVar[bool] = False
+    takes_outliers: ClassVar[bool] = False
+    """Whether it trains on outliers if the run has some, without needing them."""
+    methods: ClassVar[tuple[str, ...]] = ()
+    """The training methods in its name."""
     version: ClassVar[int | str] = 1
     """Raise this when a change of code makes stored weights or results stale. For a user's, it hashes the code."""
     file: ClassVar[str | None] = None
@@ -82,6 +100,10 @@ class Competitor(Classifier):
         """Why it cannot be trained on this kind of data, if it cannot."""
         return ""
 
+    def why_untrainable(self) -> str:
+        """Why its training methods do not fit it, if they do not."""
+        return ""
+
     @property
     def trains_on_pixels(self) -> bool:
         """Whether its training changes the images, so that a frozen backbone's stored features cannot serve it."""
@@ -102,6 +124,23 @@ class Competitor(Classifier):
         """The scalar to minimise."""
         return (batch.weights * self.loss(batch.run(batch.x), batch.labels)).mean()
 
+    def validation(self) -> Validation | None:
+        return None
+
+    def divergence(self, clean: Tensor, raw: Tensor) -> Tensor:
+        """[B], for ``+trades``: how far the prediction for ``raw`` lies from that for ``clean``."""
+        p, q = self.log_probs(clean), self.log_probs(raw)
+        return (p.exp() * (p - q)).sum(1)
+
+    def confidence(self, raw: Tensor) -> Tensor:
+        """[B], for the attack of ``+acet``: it rises with `outlier_loss`, and does not saturate."""
+        scores = self.class_scores(raw)
+        return scores.amax(1) - scores.scatter(1, scores.argmax(1, keepdim=True), -torch.inf).logsumexp(1)
+
+    def outlier_loss(self, raw: Tensor) -> Tensor:
+        """[B], for ``+acet``: it is least where the model is least sure."""
+        return self.log_probs(raw).amax(1)
+
 
 class HeadOnBackbone(Competitor):
     """One backbone and one head, which is linear with an output for each class unless `build_head` differs."""
@@ -116,3 +155,9 @@ class HeadOnBackbone(Competitor):
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         return self.head(self.backbone(x))
+
+    def worst_outputs(self, features: Box, labels: Tensor) -> Tensor:
+        """For ``+ibp``: the raw outputs that are worst for the true class, given bounds on the features."""
+        if type(self.head) is not nn.Linear or type(self).class_scores is not Classifier.class_scores:
+            raise NoIntervals("intervals need a linear head whose outputs are the class scores")
+        return worst_scores(self.head, features, labels)

@@ -14,6 +14,7 @@ from rsbench.core.compute import as_float64
 from rsbench.core.errors import InputError
 from rsbench.core.focal_sets import FocalSets
 from rsbench.models.competitor import HeadOnBackbone
+from rsbench.models.intervals import Box, propagate
 
 CLIP = 1e-7
 
@@ -80,6 +81,11 @@ class RandomSetHead(nn.Module):
             "credal_width": widths.gather(1, classes[:, :1])[:, 0],
             "top_two": betp.scatter(1, classes[:, :1], 0).sum(1) + top[:, 1],
         }
+
+    def worst_outputs(self, features: Box, labels: Tensor) -> Tensor:
+        """The lower bound of z for the sets that hold the label, and the upper bound for the others."""
+        middle, radius = propagate(self.linear, features)
+        return middle + (1 - 2 * self._holds(labels, middle)) * radius
 
     def _holds(self, labels: Tensor, like: Tensor) -> Tensor:
         """[B, F]: 1 where the set holds the label."""
@@ -204,3 +210,6 @@ class RandomSetReader(Classifier):
 
 class RandomSetNetwork(HeadOnBackbone, RandomSetReader):
     uses_focal_sets = True
+
+    def worst_outputs(self, features: Box, labels: Tensor) -> Tensor:
+        return self.head.worst_outputs(features, labels)

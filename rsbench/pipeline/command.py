@@ -11,7 +11,7 @@ from rsbench.config.settings import check_kind
 from rsbench.core.errors import InputError, unknown
 from rsbench.inputs.in_memory import InMemory
 from rsbench.models.external.loaders import FORMS, is_users, row_name
-from rsbench.runners.checkpoints import competitor_options
+from rsbench.runners.options import CompetitorOptions
 from rsbench.training.registry import Registry, default_names, registry_with
 
 
@@ -42,10 +42,12 @@ class Command:
         settings = self.request.settings
         settings.grid()
         check_kind(settings)
-        competitor_options(settings.options, self.registry)
+        options = CompetitorOptions(settings.option_tables, self.registry)
         known = [*self.registry, *(config.name or row_name(config.factory) for config in settings.models)]
         for name in (*(settings.model or ()), settings.surrogate):
-            if name and name not in known and not is_users(name):
+            if name and name in self.registry:
+                options.of(name)
+            elif name and name not in known and not is_users(name):
                 raise unknown("model", name, known, FORMS)
 
     @cached_property

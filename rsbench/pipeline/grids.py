@@ -59,8 +59,9 @@ def _requests(stage: str, request: Request, labels: pd.DataFrame) -> list[Reques
         own.forgetful, own.functions = request.forgetful, request.functions
         command = Command(stage, own)
         requests.append(own)
-        run |= {*command.competitors, own.settings.surrogate}
-    if name := min({axis.partition(".")[0] for axis in labels} & command.registry.keys() - run, default=""):
+        run |= {*command.competitors, *(name.partition("+")[0] for name in command.competitors), own.settings.surrogate}
+    varied = {axis.partition(".")[0] for axis in labels}
+    if name := min((name for name in varied - run if name in command.registry), default=""):
         raise InputError(f"The grid varies the options of {name}, which --model does not name. Add it, or remove them.")
     return requests
 

@@ -69,7 +69,8 @@ def _timing_batch(cache: CheckpointCache, model: Competitor) -> Split:
 def seconds_for_a_sample(cache: CheckpointCache, model: Competitor) -> float:
     """In one step of training, which changes ``model``."""
     few = _timing_batch(cache, model)
-    trainer, rows = cache.trainer(model.train(), few, 0, few), torch.arange(len(few), device=cache.device)
+    trainer = cache.trainer(model.train(), few, 0, few if model.uses_outliers else None)
+    rows = torch.arange(len(few), device=cache.device)
     each, call, _ = timed(lambda count: trainer.step(rows[:count], 0.0, torch.Generator()), len(few), cache.device)
     return each + call / len(few)
 

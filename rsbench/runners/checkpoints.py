@@ -4,19 +4,18 @@ import copy
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import ValidationError
 
-from rsbench.config.settings import Settings, explain
+from rsbench.config.settings import Settings
 from rsbench.core.compute import Batcher
 from rsbench.core.digest import digest
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.errors import InputError
 from rsbench.core.focal_sets import FocalSets
 from rsbench.core.seeds import derive_seed, seeded
 from rsbench.data.dataset import Dataset, Split, as_pixels
@@ -27,6 +26,7 @@ from rsbench.inputs.handles import ModelHandle
 from rsbench.models.backbones import check_fits, default_backbone
 from rsbench.models.competitor import Blueprint, Competitor, Options, Role
 from rsbench.models.contract import check_contract
+from rsbench.runners.options import CompetitorOptions
 from rsbench.runners.stored_features import StoredFeatures
 from rsbench.storage import keys, migrations
 from rsbench.storage.store import Entry, Store
@@ -38,20 +38,6 @@ log = logging.getLogger(__name__)
 SAVE_EVERY_SECONDS = 30.0
 _PROBED = 64
 Notes = list[tuple[int, str, float]]
-
-
-def competitor_options(tables: Mapping[str, Mapping[str, Any]], registry: Mapping[str, Any]) -> dict[str, Options]:
-    """Every competitor's options, with the defaults filled in."""
-    if name := min(tables.keys() - registry.keys(), default=""):
-        raise unknown("competitor in [options]", name, registry)
-    options = {}
-    for name, kind in registry.items():
-        given = {key.replace("-", "_"): value for key, value in tables.get(name, {}).items()}
-        try:
-            options[name] = kind.options_type(**given)
-        except ValidationError as error:
-            raise explain(error, kind.options_type.model_fields, f"options.{name}.") from None
-    return options
 
 
 def _kind_of(card: dict[str, Any], file: str | None) -> type[Competitor]:
@@ -99,7 +85,7 @@ class CheckpointCache:
     ) -> None:
         self.dataset, self.store, self.device, self.batcher = dataset, store, device, batcher
         self.focal_sets, self.registry = focal_sets, registry
-        self.options = competitor_options(settings.options, registry)
+        self.options = CompetitorOptions(settings.option_tables, registry)
         train, self.validation = dataset.for_training(settings.train_limit)
         self.train = with_label_noise(
             train, dataset.n_classes, settings.label_noise, settings.noise_kind, settings.split
@@ -141,9 +127,24 @@ class CheckpointCache:
             settings.train_noise or 0.0,
         )
 
+    def _options(self, role: Role) -> Options:
+        return self.options.of(role.competitor, dict(role.options))
+
+    def _why_unsupported(self, role: Role) -> str:
+        kind, options = self.registry[role.competitor], self._options(role)
+        if why := kind.why_unsupported(self.dataset.kind, options):
+            return why
+        if parts := self.parts(role):
+            return self._why_unsupported(parts[0])
+        if not kind.methods:
+            return ""
+        sets = FocalSets(self.plan.n_classes, []) if kind.uses_focal_sets else None  # the real ones take training
+        with seeded(0):
+            return kind(replace(self.plan, focal_sets=sets, pretrained=False), options).why_untrainable()
+
     def check(self, name: str) -> None:
         kind = self.registry[name]
-        if why := kind.why_unsupported(self.dataset.kind, self.options[name]):
+        if why := self._why_unsupported(Role(name, name)):
             raise InputError(f"{name} cannot be trained on {self.dataset.name}: {why}.")
         if kind.uses_outliers and not self.outliers:
             raise InputError(
@@ -152,7 +153,7 @@ class CheckpointCache:
             )
 
     def key(self, role: Role, seed: int) -> str:
-        return digest(self._description(role, seed))
+        return migrations.checkpoint_key(self._description(role, seed), self.store.list_keys(keys.CHECKPOINTS))
 
     def epochs_done(self, role: Role, seed: int) -> int | None:
         """Of a training that was cut off or has not begun; None if the checkpoint is stored."""
@@ -175,25 +176,29 @@ class CheckpointCache:
         return replace(self.plan, focal_sets=focal_sets)
 
     def parts(self, role: Role) -> list[Role]:
-        parts = self.registry[role.competitor].parts(self.options[role.competitor])
+        parts = self.registry[role.competitor].parts(self._options(role))
         # In another role, such as the surrogate's, it must share no network with the competitor itself.
         return parts if role.name == role.competitor else [p._replace(name=f"{role.name}/{p.name}") for p in parts]
 
     def _description(self, role: Role, seed: int) -> dict[str, Any]:
         parts = [self.key(part, seed) for part in self.parts(role)]
-        kind, options = self.registry[role.competitor], self.options[role.competitor].model_dump()
+        kind, options = self.registry[role.competitor], self._options(role).model_dump()
         return {
             **keys.checkpoint(kind.version, role, seed, options, self._blueprint(role), self.recipe),
             "train": self.train.fingerprint,
             **self._start,
-            **({"parts": parts, "validation": self.validation.fingerprint} if parts else {}),
-            **({"outliers": self.outliers.fingerprint} if kind.uses_outliers and self.outliers else {}),
+            **({"parts": parts} if parts else {}),
+            **({"validation": self.validation.fingerprint} if parts or kind.methods else {}),
+            **({"outliers": outliers.fingerprint} if (outliers := self._outliers_of(kind)) else {}),
         }
+
+    def _outliers_of(self, kind: type[Competitor]) -> Split | None:
+        return self.outliers if kind.uses_outliers or kind.takes_outliers else None
 
     def untrained(self, role: Role, seed: int) -> Competitor:
         blueprint = self._blueprint(role)
         with seeded(derive_seed(seed, role.name, role.member, "weights")):
-            model = self.registry[role.competitor](blueprint, self.options[role.competitor])
+            model = self.registry[role.competitor](blueprint, self._options(role))
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def on(self, labelled: Split, epochs: int, focal_sets: Callable[[], FocalSets]) -> Self:
@@ -244,10 +249,11 @@ class CheckpointCache:
         return self.features.of(split) if self.features and not is_done else split
 
     def trainer(self, model: Competitor, train: Split, seed: int, outliers: Split | None = None) -> Trainer:
-        return Trainer(model, train, self.recipe, seed, self.batcher, self.dataset.domain, outliers)
+        return Trainer(model, train, self.recipe, seed, self.batcher, self.dataset.domain, outliers, self.validation)
 
     def _train(self, model: Competitor, role: Role, seed: int, key: str | None) -> Notes:
-        outliers = self.inputs(model, self.outliers) if model.uses_outliers and self.outliers else None
+        outliers = self._outliers_of(type(model))
+        outliers = outliers and self.inputs(model, outliers)
         trainer = self.trainer(
             model, self.inputs(model, self.train), derive_seed(seed, role.name, role.member), outliers
         )

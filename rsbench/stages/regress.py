@@ -27,7 +27,7 @@ from rsbench.regression.attack import ERROR, OUTSIDE, RUNS, Deviation, deviate
 from rsbench.regression.competitors import REGRESSORS, Regressor
 from rsbench.regression.training import RegressionRecipe, fit
 from rsbench.report.regression import Regression, regression_figures
-from rsbench.runners.checkpoints import competitor_options
+from rsbench.runners.options import CompetitorOptions
 from rsbench.storage import keys
 from rsbench.storage.store import Card
 
@@ -43,7 +43,7 @@ class RegressStage(Stage):
         self.names = settings.regress_model or [*REGRESSORS]
         if strange := set(self.names) - REGRESSORS.keys():
             raise unknown("regression model", min(strange), REGRESSORS)
-        self.options = competitor_options(settings.regress_options, REGRESSORS)
+        self.options = CompetitorOptions(settings.regress_options, REGRESSORS)
         self.grid = replace(grid := settings.grid(), domain=Domain.of("table")).at(*filter(None, grid.eps))
         epochs = settings.epochs if "epochs" in settings.model_fields_set else None
         self.recipe = RegressionRecipe(epochs, settings.train_batch_size, settings.learning_rate)
@@ -69,7 +69,7 @@ class RegressStage(Stage):
 
     def _keys(self, name: str, number: int) -> tuple[str, str]:
         """Of the weights, and of what is measured of them."""
-        split, options = self.split(number), self.options[name].model_dump()
+        split, options = self.split(number), self.options.of(name).model_dump()
         weights = keys.regressor(name, options, asdict(self.recipe), number, [split.x_train, split.y_train])
         attack = self.settings.norm, [*map(str, self.grid.eps)], self.settings.steps
         return weights, keys.regression_result(weights, [split.x_test, split.y_test], attack)
@@ -78,7 +78,7 @@ class RegressStage(Stage):
         return self.context.store.get(keys.REGRESSION, self._keys(name, number)[1]) is not None
 
     def _untrained(self, name: str, split: RegressionSplit) -> Regressor:
-        return REGRESSORS[name](split.x_train.shape[1], self.options[name]).to(self.context.device)
+        return REGRESSORS[name](split.x_train.shape[1], self.options.of(name)).to(self.context.device)
 
     def _train(self, name: str, number: int) -> tuple[Card, dict[str, Tensor]]:
         log.info("Training %s on split %d.", name, number)

@@ -4,7 +4,7 @@ Format 1 has no checksums of cards or tables, no records of users' models' behav
 norms than their own. Neither it nor format 2 keeps the values that a user gave for a table.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -54,6 +54,12 @@ def is_intact_without_checksum(name: str, content: bytes) -> bool:
 def earlier_version_of(competitor_file: str) -> str:
     """Checkpoints hashed only the modules that lie beside the file or in the working folder."""
     return source_digest(competitor_file, further=[])
+
+
+def checkpoint_key(description: Card, stored: Container[str]) -> str:
+    """Adversarial training kept its last epoch, so its keys lack the validation split. They still serve."""
+    earlier = digest({name: value for name, value in description.items() if name != "validation"})
+    return earlier if earlier in stored else digest(description)
 
 
 def contradicts(stored: Iterable[Tensor | None], answers: Iterable[Tensor]) -> bool:

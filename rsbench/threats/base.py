@@ -172,6 +172,11 @@ class Ball(Threat):
         """One `step` of a run. A threat whose best step depends on the earlier ones keeps them in the copy it gives."""
         return self, self.step(points, gradient, size)
 
+    def random_start(self, generator: torch.Generator) -> Tensor:
+        """A random point between the input and a corner. Unlike `random_point`, it is made on the device."""
+        shares = noise.uniform(self.origin.shape, generator, self.origin.device).to(self.origin)
+        return self.origin.lerp(self.random_corner(generator), shares)
+
     def random_corner(self, generator: torch.Generator) -> Tensor:
         """A random extreme point of the ball, moved into the domain."""
         return self.step(self.origin, noise.signs(self.origin.shape, generator, self.origin.device), 1.0)

@@ -1,7 +1,8 @@
 """The training loop, with mixed precision on CUDA, resumable at each epoch."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,10 +18,12 @@ from rsbench.core.progress import progress_bar
 from rsbench.core.seeds import derive_seed, make_generator, seeded
 from rsbench.data.dataset import MAX_SPLIT_BYTES, Split, as_pixels
 from rsbench.models.backbones import Backbone
-from rsbench.models.competitor import Competitor
+from rsbench.models.competitor import Competitor, Validation
+from rsbench.training import best_epoch
 from rsbench.training.augment import augment
 from rsbench.training.optimisers import build_optimisers
 
+log = logging.getLogger(__name__)
 _DEVICE_MEMORY_SHARE = 0.25  # data larger than this share of a GPU's free memory stays on the host
 _STATISTICS_VALUES = 2**24
 
@@ -55,11 +58,15 @@ class Trainer:
         batcher: Batcher,
         domain: Domain,
         outliers: Split | None = None,
+        validation: Split | None = None,
     ) -> None:
         self.model, self.recipe, self.seed, self.batcher = model, recipe, seed, batcher
         self.device = next(model.parameters()).device
-        self.train, self.images, self.labels = train, _placed(train, self.device), train.labels.to(self.device)
-        self.outliers = outliers if model.uses_outliers else None
+        self.train, self.labels = _Placed(train, self.device), train.labels.to(self.device)
+        self.outliers = _Placed(outliers, self.device) if outliers else None
+        self.validation = model.validation() if validation else None
+        if validation and self.validation:
+            self.held_out = _Placed(best_epoch.validation_part(validation, train), self.device)
         self.course = Course(self.labels, recipe.epochs, domain, self._survey)
         _fit_standardisation(model, train)
         model.to(memory_format=torch.channels_last)
@@ -90,8 +97,30 @@ class Trainer:
                 course.epoch += 1
                 if not all(weights.isfinite().all() for weights in self.model.parameters()):
                     raise InputError(f"{description} diverged in epoch {course.epoch}. Lower --learning-rate.")
+                if self.validation:
+                    accuracy, metric = self._validate(self.validation), self.validation.metric.replace("_", " ")
+                    bar.set_description_str(f"{description}, {metric} {accuracy:.1%}", refresh=False)
                 yield
         self._consult()
+        if self.validation:
+            epoch, accuracy = best_epoch.keep_best(self.model, course)
+            metric = self.validation.metric.replace("_", " ")
+            log.info("%s kept epoch %d, whose %s is %.1f%%.", description, epoch, metric, 100 * accuracy)
+
+    @torch.no_grad()
+    def _validate(self, validation: Validation) -> float:
+        """At the full ε, and with the same random numbers after every epoch."""
+        generator, labels = make_generator(self.seed, "validation"), self.held_out.split.labels.to(self.device)
+
+        def is_right(rows: Tensor) -> tuple[Tensor]:
+            x, ones = self.held_out.pixels(rows), torch.ones_like(rows, dtype=torch.float32)
+            return (validation.is_right(Batch(x, labels[rows], ones, None, 1.0, self.course, generator, self._run)),)
+
+        with repeatable_kernels():
+            (right,) = self.batcher.map(is_right, torch.arange(len(labels), device=self.device))
+        accuracy = int(right.sum()) / len(right)
+        best_epoch.record(self.model, self.course, validation, accuracy)
+        return accuracy
 
     @torch.no_grad()
     def _consult(self) -> None:
@@ -104,25 +133,21 @@ class Trainer:
         kind = self.recipe.augmentation if self.recipe.augmentation != "none" else "shift"
 
         def outputs(rows: Tensor) -> tuple[Tensor]:
-            return (self._run(augment(self._pixels(rows), kind if augmented else "none", self._views)),)
+            return (self._run(augment(self.train.pixels(rows), kind if augmented else "none", self._views)),)
 
         return self.batcher.map(outputs, torch.arange(len(self.labels), device=self.device))[0]
 
-    def _pixels(self, rows: Tensor) -> Tensor:
-        images = self.train[rows.cpu().numpy()].images() if self.images is None else self.images[rows]
-        return as_pixels(images, self.device)
-
-    def _run(self, x: Tensor) -> Tensor:
+    def _run(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         with self.autocast():
-            return self.model(x.contiguous(memory_format=torch.channels_last)).float()
+            return self.model(x.contiguous(memory_format=torch.channels_last), draws).float()
 
     def step(self, rows: Tensor, progress: float, generator: torch.Generator) -> None:
-        x, outliers = augment(self._pixels(rows), self.recipe.augmentation, generator), None
+        x, outliers = augment(self.train.pixels(rows), self.recipe.augmentation, generator), None
         if self.recipe.noise:
             x = x + self.recipe.noise * torch.randn_like(x)
         if self.outliers:
-            drawn = self.outliers[torch.randint(len(self.outliers), rows.shape, generator=generator).numpy()]
-            outliers = augment(as_pixels(drawn.images(), self.device), self.recipe.augmentation, generator)
+            drawn = torch.randint(len(self.outliers.split), rows.shape, generator=generator)
+            outliers = augment(self.outliers.pixels(drawn), self.recipe.augmentation, generator)
         batch = Batch(
             x, self.labels[rows], self.course.weights_of(rows), outliers, progress, self.course, generator, self._run
         )
@@ -170,13 +195,19 @@ class Trainer:
             }
 
 
-def _placed(train: Split, device: torch.device) -> Tensor | None:
-    """The images on a GPU, if they fit. Otherwise each step reads its batch from the source, or from its cache."""
-    if device.type == "cuda" and train.nbytes <= min(
-        MAX_SPLIT_BYTES, _DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
-    ):
-        return train.images().to(device)
-    return None
+class _Placed:
+    """The images lie on a GPU, if they fit. Otherwise each step reads its batch from the source, or from its cache."""
+
+    def __init__(self, split: Split, device: torch.device) -> None:
+        self.split, self._device, self._images = split, device, None
+        if device.type == "cuda" and split.nbytes <= min(
+            MAX_SPLIT_BYTES, _DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
+        ):
+            self._images = split.images().to(device)
+
+    def pixels(self, rows: Tensor) -> Tensor:
+        images = self.split[rows.cpu().numpy()].images() if self._images is None else self._images[rows]
+        return as_pixels(images, self._device)
 
 
 def _fit_standardisation(model: Competitor, train: Split) -> None:

@@ -1,10 +1,10 @@
 """The competitors by name. A new one is a file in ``models/competitors`` and an entry here, or a user's file."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from rsbench.core.code_digest import source_digest
-from rsbench.core.errors import InputError
+from rsbench.core.errors import InputError, unknown
 from rsbench.core.user_code import load_module
 from rsbench.models.competitor import Competitor
 from rsbench.models.competitors.bnn import BNN
@@ -25,14 +25,59 @@ from rsbench.models.competitors.uaspl import UASPL
 from rsbench.training.methods import METHODS
 from rsbench.training.methods.base import trained_by
 
-Registry = Mapping[str, type[Competitor]]
+
+class Registry(Mapping[str, type[Competitor]]):
+    """It lists the plain competitors and the presets. It also holds each ``NAME+METHOD``, which is made on demand."""
+
+    def __init__(self, kinds: Iterable[type[Competitor]]) -> None:
+        self._listed = {kind.name: kind for kind in kinds}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+    def __contains__(self, name: object) -> bool:
+        plain, *suffixes = str(name).split("+")
+        return plain in self._listed and all(re.fullmatch(r"[\w-]*", suffix) for suffix in suffixes)
+
+    def __getitem__(self, name: str) -> type[Competitor]:
+        """Methods that do not exist, or do not go together, are bad input."""
+        if name not in self:
+            raise KeyError(name)
+        plain, *suffixes = name.split("+")
+        kind = self._listed[plain]
+        for suffix in suffixes:
+            _check_follows(kind, suffix)
+            kind = trained_by(kind, suffix, METHODS[suffix])
+        return kind
+
+
+def _check_follows(kind: type[Competitor], suffix: str) -> None:
+    if suffix == "smoothing":
+        raise InputError(f"To smooth it, give rsbench certify --model {kind.name} --norm l2 --smoothing 0.25.")
+    if suffix not in METHODS:
+        raise unknown("training method", suffix, METHODS)
+    if kind.methods and (suffix in kind.methods or not METHODS[suffix].combines):
+        following = ", ".join(name for name, method in METHODS.items() if method.combines)
+        raise InputError(
+            f"{suffix} cannot follow {kind.name}, which is trained by {kind.methods[-1]} already. Only {following} may "
+            "follow another method, as in edl+trades+acet."
+        )
+
+
+def _preset(name: str, kind: type[Competitor]) -> type[Competitor]:
+    return type(name, (kind,), {"name": name, "summary": f"Another name for {kind.name}"})
+
+
 _USUAL: tuple[type[Competitor], ...] = (CNN, RSNN, MassRSNN, BNN, LaplaceBridge, Ensemble, EDL)
 _FURTHER: tuple[type[Competitor], ...] = (
     *(AdaptiveEDL, PrototypeEDL, PriorNet, UASPL, SPL),
     *(Epinet, MCDropout, Temperature),
-    *(trained_by(method, suffix, kind) for suffix, method in METHODS.items() for kind in (CNN, RSNN, EDL)),
+    *(_preset(f"{kind.name}-adv", trained_by(kind, "pgd", METHODS["pgd"])) for kind in (CNN, RSNN, EDL)),
 )
-COMPETITORS: Registry = {kind.name: kind for kind in (*_USUAL, *_FURTHER)}
+COMPETITORS = Registry((*_USUAL, *_FURTHER))
 _RESERVED = ("surrogate",)
 
 
@@ -43,7 +88,7 @@ def registry_with(files: Iterable[str]) -> Registry:
             if kind.name in (*registry, *_RESERVED):
                 raise InputError(f"The name {kind.name!r} of a competitor in {file} is taken. Give it another.")
             registry[kind.name] = kind
-    return registry
+    return Registry(registry.values())
 
 
 def default_names(registry: Registry) -> list[str]:

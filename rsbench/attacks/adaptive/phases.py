@@ -54,9 +54,7 @@ def _search(
 
 
 def _random_start(state: SearchState, rows: Tensor) -> Tensor:
-    threat, generator = state.context.threat(rows, state.level[rows]), state.context.generator
-    shares = noise.uniform(threat.origin.shape, generator, rows.device).to(threat.origin)
-    return threat.origin.lerp(threat.random_corner(generator), shares)
+    return state.context.threat(rows, state.level[rows]).random_start(state.context.generator)
 
 
 def _soft_steps(state: SearchState, loss: losses.Loss, length: int, softer: float = 1.0) -> Steps:

@@ -59,7 +59,16 @@ class EvidentialReader(Classifier):
         return dirichlet.fit(alpha, truth, self.options.fit) + progress * weight * dirichlet.kl_to_uniform(penalised)
 
 
-class EDL(HeadOnBackbone, EvidentialReader):
+class EvidentialNetwork(HeadOnBackbone, EvidentialReader):
+    def confidence(self, raw: Tensor) -> Tensor:
+        return raw.logsumexp(1)
+
+    def outlier_loss(self, raw: Tensor) -> Tensor:
+        """−log vacuity, which is 0 without evidence."""
+        return self.concentration(raw).mean(1).log()
+
+
+class EDL(EvidentialNetwork):
     name = "edl"
     summary = "Evidential deep learning"
     options_type: ClassVar[type[Options]] = EvidentialOptions

@@ -29,7 +29,7 @@ class Ensemble(Competitor, SampledClassifier):
 
     @classmethod
     def parts(cls, options: EnsembleOptions) -> list[Role]:
-        return [Role(CNN.name, cls.name, member) for member in range(options.members)]
+        return [Role(CNN.name, Ensemble.name, member) for member in range(options.members)]
 
     def assemble(self, parts: Sequence[Competitor], train: Split, validation: Split, batcher: Batcher) -> None:
         for member, part in zip(self.members, parts, strict=True):

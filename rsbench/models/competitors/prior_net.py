@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from rsbench.core.course import Batch
 from rsbench.models import dirichlet
-from rsbench.models.competitor import HeadOnBackbone, Options
-from rsbench.models.competitors.edl import Activation, EvidentialReader
+from rsbench.models.competitor import Options
+from rsbench.models.competitors.edl import Activation, EvidentialNetwork
 
 
 class PriorOptions(Options):
@@ -19,7 +19,7 @@ class PriorOptions(Options):
     outlier_weight: NonNegativeFloat = 1.0
 
 
-class PriorNet(HeadOnBackbone, EvidentialReader):
+class PriorNet(EvidentialNetwork):
     name = "prior-net"
     summary = "A sharp Dirichlet on the data and a flat one on --outliers"
     options_type = PriorOptions

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from rsbench.core.classifier import decide
 from rsbench.models import dirichlet
 from rsbench.models.competitor import Blueprint
-from rsbench.models.competitors.edl import EvidentialReader
+from rsbench.models.competitors.edl import EvidentialNetwork
 from rsbench.models.competitors.self_paced import ROUNDS, PaceOptions, SelfPaced
 
 _IMAGE_KL_WEIGHT = 0.1
@@ -20,7 +20,7 @@ class UncertainPaceOptions(PaceOptions):
     """By default ``table`` for tables, else ``image``."""
 
 
-class UASPL(SelfPaced, EvidentialReader):
+class UASPL(SelfPaced, EvidentialNetwork):
     name = "uaspl"
     summary = "Self-paced evidential learning, whose KL and ranking follow the vacuity"
     options_type = UncertainPaceOptions

@@ -1,8 +1,16 @@
-"""The training methods, by the ending that they give a competitor's name."""
+"""The training methods, by the name that follows a competitor's, as in ``rsnn+trades``."""
 
-from rsbench.training.methods.adversarial import Adversarial
+from rsbench.training.methods.acet import ACET
 from rsbench.training.methods.base import TrainingMethod
+from rsbench.training.methods.fast import Fast
+from rsbench.training.methods.ibp import IBP
+from rsbench.training.methods.pgd import PGD
+from rsbench.training.methods.trades import TRADES
 
 METHODS: dict[str, TrainingMethod] = {
-    "adv": Adversarial(),
+    "pgd": PGD(),
+    "fast": Fast(),
+    "trades": TRADES(),
+    "ibp": IBP(),
+    "acet": ACET(),
 }
