@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rsbench.attacks.adaptive.schedule import is_still_breaking
 from rsbench.attacks.gradient import PUBLISHED_STEP, PUBLISHED_STEPS
 from rsbench.attacks.ledger import Record
 from rsbench.attacks.repair.repaired import REMEDIES
@@ -15,7 +16,6 @@ from rsbench.report.statistics import is_collapsed
 from rsbench.report.tables import eps_label
 
 FAR_BELOW = 0.1
-STILL_FALLING = 0.005
 _LOPSIDED = 0.3  # of the images, in one class
 _TOO_HIGH = {
     "nan_point": "returned NaN for {} samples. Those are no successes",
@@ -152,7 +152,7 @@ def _refused(seeds: Sequence[Record]) -> Iterator[str]:
 
 def unfinished(seeds: Sequence[Record]) -> Iterator[str]:
     late = max(sum(found.flags.get("broken_late", 0) for found in record.attacks.values()) for record in seeds)
-    if late > max(1, STILL_FALLING * len(seeds[0].labels)):
+    if is_still_breaking(late, len(seeds[0].labels)):
         yield (
             f"adaptive was still breaking samples when its budget ran out ({late} in its last rounds), so the true "
             "accuracy is probably lower. A higher --effort gives it more."

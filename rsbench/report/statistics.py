@@ -20,7 +20,7 @@ def macro_scores(predictions: np.ndarray, labels: np.ndarray) -> dict[str, float
 def is_collapsed(predictions: np.ndarray, labels: np.ndarray) -> bool:
     """No better than always answering the commonest class, or not surely better than guessing."""
     correct, counts = int((predictions == labels).sum()), np.unique(labels, return_counts=True)[1]
-    if len(counts) == 1:  # a sample of one class cannot tell
+    if len(counts) == 1 or counts.max() == 1:  # one class, or one sample of each, cannot tell
         return correct == 0
     guessing = len(labels) >= _ENOUGH and wilson(correct, len(labels))[0] <= 1 / len(counts)
     # With lopsided classes a good model can be right less often than a constant one, so balanced accuracy decides.

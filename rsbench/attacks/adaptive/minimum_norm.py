@@ -30,6 +30,7 @@ _POLISH = 0.15  # of a run's length
 _SOFTNESS = 0.3  # of the ReLUs, which narrow throughout a run
 _JUDGED_EVERY = 10  # steps
 _UNTARGETED = 2  # runs
+_BATCHES, _BATCH_SHARE = (32, 128), 0.6
 
 
 class MinimumNorm:
@@ -39,6 +40,8 @@ class MinimumNorm:
         self.steps = math.ceil(steps * self.tuning.run_length)
         self.smallest = Best(self.context.x)
         """Its values are the sizes, negated."""
+        self._batch = min(max(round(_BATCH_SHARE * len(self.context.x)), _BATCHES[0]), _BATCHES[1])
+        """How many runs share a batch, at the least. It follows the shard, so that every device gives one result."""
         self._done = torch.zeros(self.runs, len(state.level), dtype=torch.bool, device=state.level.device)
         self._targets = self.context.labels.new_zeros(state.promising_targets().shape)
 
@@ -64,7 +67,7 @@ class MinimumNorm:
             cycle, rank = divmod(number - _UNTARGETED, len(self._targets))
             if cycle and not rank:
                 self._targets[:, near] = state.promising_targets()[:, near]
-            count = min(end - number, len(self._targets) - rank, math.ceil(state.batch / len(near)))
+            count = min(end - number, len(self._targets) - rank, math.ceil(self._batch / len(near)))
             is_exact = (last_cycle - cycle) % 2 == 1
             self._run(range(number, number := number + count), near, cycle, 0.0 if is_exact else _SOFTNESS)
 

@@ -118,8 +118,13 @@ def shrink(state: SearchState, rows: Tensor, length: int, copies: int) -> None:
 
 
 def refine(state: SearchState, rows: Tensor, length: int, start: Tensor) -> None:
-    """Small steps up the margin, from an example that is a little too large."""
+    """Small steps up the margin, such as from an example that is a little too large."""
     _ascend(state, rows, start, cosine(_MARGIN, length, _FIRST_REFINING))
+
+
+def polish(state: SearchState, rows: Tensor, length: int, _: int) -> None:
+    """Small steps from the best point."""
+    refine(state, rows, length, state.point[rows])
 
 
 def probe(state: SearchState, rows: Tensor, length: int) -> None:

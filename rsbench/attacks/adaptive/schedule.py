@@ -4,10 +4,17 @@ from dataclasses import dataclass, replace
 
 from rsbench.core.choices import Effort
 
+_STILL_BREAKING = 0.005
+
+
+def is_still_breaking(broken: int, samples: int) -> bool:
+    """Whether a round that broke so many shows that more would break more."""
+    return broken > max(1, _STILL_BREAKING * samples)
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """The first seven are the phases' lengths, in steps or queries. A length of 0 leaves a phase out."""
+    """The first eight are the phases' lengths, in steps or queries. A length of 0 leaves a phase out."""
 
     untargeted: int = 10
     screening: int = 1
@@ -16,6 +23,7 @@ class Schedule:
     restarts: int = 16
     square: int = 120
     shrink: int = 0
+    polish: int = 0
 
     max_passes: int = 80
     """For each survivor. Once they are spent, only a round that still breaks samples is followed by another."""
@@ -52,16 +60,22 @@ class Schedule:
             square=4 * self.square,
             max_passes=2 * self.max_passes,
             runs=2 * self.runs,
-            patience=self.patience + 1,
         )
 
     def for_sparse_changes(self) -> "Schedule":
         """Where a few features can change by much, there are many local optima, and the gradient points to few."""
-        return replace(self, shrink=self.restarts, fewest_runs=8 * self.fewest_runs)
+        return replace(
+            self,
+            shrink=self.restarts,
+            polish=self.restarts,
+            fewest_runs=8 * self.fewest_runs,
+            patience=self.patience + 1,
+        )
 
     def for_noise(self) -> "Schedule":
-        """On a random model, Square only fits the few draws that it sees. Long runs average it out."""
-        return replace(self, untargeted=2 * self.untargeted, probe=0, square=0, max_passes=self.max_passes // 2)
+        """On a random model, Square only fits the few draws that it sees. Fewer, longer runs average it out."""
+        fewer = replace(self, runs=0.6 * self.runs, max_passes=self.max_passes // 2)
+        return replace(fewer, untargeted=2 * self.untargeted, probe=0, square=0)
 
 
 SCHEDULES: dict[Effort, Schedule] = {

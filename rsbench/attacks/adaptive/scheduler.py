@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.adaptive import phases
-from rsbench.attacks.adaptive.schedule import Schedule
+from rsbench.attacks.adaptive.schedule import Schedule, is_still_breaking
 from rsbench.attacks.adaptive.state import SearchState
 
-STILL_BREAKING = 0.005  # of the samples in one round, and more than one
 _LONGER = 2.5  # every round but the first
 _FULL_BATCH = 144  # keeps a GPU busy, where fewer runs would take as long
 _MASKED_SHARES = 12  # more of the budget, for a sample that only Square can move
@@ -49,9 +48,12 @@ class Scheduler:
             self._each_target()
         self._rounds()
 
+    def _left(self) -> int:
+        return int(self.state.is_unbroken(self.rows).sum())
+
     def _has_passes(self) -> bool:
         n, schedule = len(self.rows), self.schedule
-        unusual = max(0, n - len(self.state.unbroken(self.rows)) - max(_USUAL_BREAKS, _USUAL_SHARE * n))
+        unusual = max(0, n - self._left() - max(_USUAL_BREAKS, _USUAL_SHARE * n))
         spent = (self._counter.passes - self._start) / self.state.context.oracle.draws_per_query
         return spent < self._max_passes + schedule.passes_per_success * unusual
 
@@ -67,7 +69,7 @@ class Scheduler:
             return -state.margins[rows[pairs], targets[pairs]]
 
         pairs = (targets != state.followed[rows]).nonzero()[:, 0]
-        self._spread(_Phase(run, self.schedule.targeted, (1, 1), gap), pairs, rows[pairs], 0)
+        self._spread(_Phase(run, self.schedule.targeted, (1, 1), gap), pairs, rows[pairs], is_first=True)
 
     def _rounds(self) -> None:
         """These phases in turn, until none is close to succeeding or the passes run out."""
@@ -75,50 +77,50 @@ class Scheduler:
         every = (
             _Phase(phases.restarts, schedule.restarts, (2, 6), state.gap),
             _Phase(phases.shrink, schedule.shrink, (1, 3), state.gap),
+            _Phase(phases.polish, schedule.polish, (1, 1), state.gap),
             # With a first batch of their own: beside honest samples that are nearer, they would never be reached.
             _Phase(phases.square, 2 * schedule.square, (4, 4), state.masked_gap),
             _Phase(phases.square, schedule.square, (8, 8), state.gap),
         )
         idle = {phase: 0 for phase in every if phase.length}
-        later = 0
+        is_first = True
         while idle and len(before := state.unbroken(self.rows)):
             for phase in list(idle):
                 rows = state.unbroken(self.rows)
-                reach = self._spread(phase, rows, rows, later)
+                reach = self._spread(phase, rows, rows, is_first)
                 is_close = (phase.gap(state.unbroken(self.rows)) < reach).any()
                 idle[phase] = 0 if is_close else idle[phase] + 1
                 if idle[phase] == schedule.patience:
                     del idle[phase]
             broken = ~state.is_unbroken(before)
-            goes_on = not schedule.stops_early and (
-                not later or broken.sum() > max(1, STILL_BREAKING * len(state.level))
-            )
+            goes_on = not schedule.stops_early and (is_first or is_still_breaking(int(broken.sum()), len(state.level)))
             if not (goes_on or self._has_passes()):
                 self._counter.flag("broken_late", before, broken & schedule.stops_early)
                 return
-            later = 1
+            is_first = False
 
-    def _spread(self, phase: _Phase, items: Tensor, rows: Tensor, later: int) -> float:
+    def _spread(self, phase: _Phase, items: Tensor, rows: Tensor, is_first: bool) -> float:
         """Run a phase on the first batch, then in batches on the items within its reach. Gives the reach.
 
         An item is a row, or a pair of a row and a target. ``rows`` are theirs.
         """
-        state, length, copies = self.state, round(phase.length * _LONGER**later), phase.copies[later]
+        state, (fewest, most) = self.state, phase.copies
+        length, most = (phase.length, fewest) if is_first else (round(_LONGER * phase.length), most)
         gaps, order = phase.gap(items).sort(stable=True)
         order = order[gaps < torch.inf]
         items, rows, gaps = items[order], rows[order], gaps[: len(order)]
-        least = count = math.ceil(self._runs / copies)
+        least = count = math.ceil(self._runs / most)
         allowed, reach = max(count, math.ceil(_WIDEST * len(self.rows))), 0.0
         while count and len(items):
-            group, before = items[:count], len(state.unbroken(self.rows))
-            phase.run(state, group, length, max(min(copies, phase.copies[0]), min(copies, self._runs // len(group))))
-            broken = before - len(state.unbroken(self.rows))
+            group, before = items[:count], self._left()
+            phase.run(state, group, length, min(most, max(fewest, self._runs // len(group))))
+            broken = before - self._left()
             gains = (gaps[:count] - phase.gap(group)).nan_to_num(0.0, posinf=0.0)
             reach = max(reach, self.schedule.slack * float(gains.max()))
             allowed += max(2 * broken, least * bool(broken)) - len(group)
             left = count + state.is_unbroken(rows[count:]).nonzero()[:, 0]
             items, rows, gaps = items[left], rows[left], gaps[left]
-            count = min(int((gaps < reach).sum()), allowed, state.most_runs // phase.copies[0])
+            count = min(int((gaps < reach).sum()), allowed, state.most_runs // fewest)
             may_go_on = self._has_passes() or (broken and not self.schedule.stops_early)
             count = max(count, least) if count > 0 and allowed >= least / 2 and may_go_on else 0
         return reach

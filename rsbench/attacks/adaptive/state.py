@@ -9,7 +9,6 @@ from rsbench.attacks.oracle import Response
 
 MAX_TARGETS = 9
 _VALUES_AT_ONCE = 2**23
-_BATCHES, _BATCH_SHARE = (32, 128), 0.6
 
 
 class SearchState:
@@ -17,8 +16,6 @@ class SearchState:
 
     def __init__(self, context: AttackContext) -> None:
         self.context = context
-        self.batch = min(max(round(_BATCH_SHARE * len(context.x)), _BATCHES[0]), _BATCHES[1])
-        """How many runs share a batch, at the least. It follows the shard, so that every device gives one result."""
         self.most_runs = max(len(context.x), _VALUES_AT_ONCE // context.x[0].numel())
         """Side by side. So memory stays in proportion to the shard."""
         self.level = torch.full_like(context.labels, len(context.grid) - 1)

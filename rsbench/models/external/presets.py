@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,7 +41,8 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
             return _batch_norm_misfit(model, as_pixels(test[: min(_FIRST, batcher.size)].images(), device))
 
     as_given = right(None, _FIRST)
-    if as_given.float().mean() > 1 - LEAST_GAIN:
+    is_testable = len(test) > _FIRST or is_clearly_better(np.ones(len(test), bool), as_given.numpy())
+    if as_given.float().mean() > 1 - LEAST_GAIN or not is_testable:
         return ""
     channels = 3 if model.adapter.to_rgb else test[:1].images().shape[1]
     presets = [NONE] if isinstance(model.adapter.standardise, Standardise) else []

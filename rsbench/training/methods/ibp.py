@@ -1,4 +1,7 @@
-"""``+ibp``: the own loss at the worst outputs that interval bounds allow (Gowal et al. 2018)."""
+"""``+ibp``: the own loss at the worst outputs that interval bounds allow (Gowal et al. 2018).
+
+While ε grows, the loss moves from the clean one to that.
+"""
 
 import math
 from collections.abc import Sequence
@@ -57,7 +60,10 @@ class IBP(RobustMethod):
             worst = _worst_around(own, model, batch)
             return torch.cat([worst, batch.run(others)]) if len(others) else worst
 
-        return own_loss(replace(batch, run=run))
+        worst, ramp = own_loss(replace(batch, run=run)), model.options.ramp
+        if batch.progress >= ramp:
+            return worst
+        return own_loss(batch).lerp(worst, batch.progress / ramp)
 
     def validation(self, model: Competitor) -> Validation:
         return Validation("interval_validation_accuracy", partial(_is_right_at_worst, model), model.options.ramp)
