@@ -38,7 +38,7 @@ def test_each_takes_one_new_file_and_one_entry_in_a_registry(project):
     shared = " ".join(project[1:9])
     np.save("linear.npy", np.random.RandomState(0).randn(10, 64))
     commands = [
-        "uncertainty --model cnn-noisy --epochs 2 --backbone mlp --limit 8 --score centre --eps 0,0.1 --effort quick "
+        "uncertainty --model cnn+noisy --epochs 2 --backbone mlp --limit 8 --score centre --eps 0,0.1 --effort quick "
         "--out noisy",
         "attack --model linear.npy --data data.npz --eps 0.1 --attack fgsm --expect-clean 0.1 --out linear",
         f"attack {shared} --norm darken --eps 0,0.3 --attack margin,square,push,margin@clear,adaptive --queries 20 "
@@ -56,7 +56,7 @@ def test_each_takes_one_new_file_and_one_entry_in_a_registry(project):
     correct = pd.read_csv("out/accuracy.csv").set_index(["eps", "attack"])["correct"]
     assert correct[0.3, "worst-case"] <= correct[0.3, "margin"] < correct[0.3, "margin@clear"] < correct[0, "margin"]
     assert correct[0.3, "push"] < correct[0, "push"]
-    scores = pd.read_csv("noisy/ood.csv").query("model == 'cnn-noisy' and score == 'centre'")
+    scores = pd.read_csv("noisy/ood.csv").query("model == 'cnn+noisy' and score == 'centre'")
     assert scores["auroc"].min() < scores["auroc"].max()
     assert pd.read_csv("linear/accuracy.csv")["correct"].iloc[-1] < 4
     assert 0.1 < pd.read_csv("out/confidence.csv")["probability"].item() < 0.9

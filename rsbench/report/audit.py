@@ -16,6 +16,7 @@ from rsbench.report.notes import repair_note
 from rsbench.report.results import Results, tabulate, with_claim
 from rsbench.report.tables import CERTIFIED, NORM_NAMES, WIDTH, bullets, csv_bytes, eps_label
 
+TO_TRAIN = "To train a robust version, run:"
 _DIGITS = 10
 
 
@@ -63,12 +64,16 @@ class Audit:
         yield f"{name}: {row['verdict']}" + (f" ({row['cause']})" if row["cause"] else "")
         if pd.notna(row["reported_accuracy"]):
             yield _line("Result", result_sentence(row))
-        for title, column in (("Why", "explanation"), ("Repair", "repair"), ("To do", "remedy")):
+        for title, column in (("Why", "explanation"), ("Repair", "repair")):
             if row[column]:
                 yield _line(title, row[column])
         own = self.checks[(self.checks["model"] == row["model"]) & (self.checks["seed"] == row["seed"])]
         for check in own[own["status"] == "fail"].itertuples():
             yield _line("Failed" if row["verdict"] == "masked" else "Warning", f"{check.check}: {check.detail}.")
+        words, introduction, command = row["remedy"].partition(TO_TRAIN)
+        yield _line("To do", words + introduction)
+        if command:  # on one line, so that it can be copied
+            yield " " * 10 + command
 
 
 def result_sentence(row: Any) -> str:

@@ -32,11 +32,12 @@ from rsbench.models.external.examine import Unfit
 from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.preflight import check_accuracy, warning_notes
 from rsbench.pipeline.stage import EvaluationStage
-from rsbench.report.audit import Audit, ModelAudit, tabulate_audit
+from rsbench.report.audit import TO_TRAIN, Audit, ModelAudit, tabulate_audit
 from rsbench.report.audit_figure import audit_figure
 from rsbench.report.notes import unfinished
 from rsbench.report.statistics import is_collapsed
 from rsbench.report.tables import CERTIFIED, read_table
+from rsbench.runners.advice import robust_training_command
 from rsbench.runners.attacks import AttackRunner
 from rsbench.stages.attack import estimate_attacks
 
@@ -91,7 +92,7 @@ class AuditStage(EvaluationStage):
         model = runner.model
         log.info("Auditing %s (seed %d).", model.name, model.seed)
         try:
-            return _audit(runner, self.command.name == self.name)
+            return self._advised(_audit(runner, self.command.name == self.name))
         except TimeUp:
             return ModelAudit(model.name, model.seed, cut_short(runner.read([]), self.grid.eps[-1]))
         except Exception as error:
@@ -99,6 +100,19 @@ class AuditStage(EvaluationStage):
                 raise
             log.debug("The audit of %s failed.", model.name, exc_info=True)
             return ModelAudit(model.name, model.seed, failure(f"It stopped with {summary(error)}"))
+
+    def _advised(self, audit: ModelAudit) -> ModelAudit:
+        if (
+            not audit.evidence
+            or audit.model not in self.context.competitors
+            or self.context.registry[audit.model].methods
+        ):
+            return audit
+        eps, options = self.grid.eps[audit.evidence.attacked.level], self.context.checkpoints.options
+        remedy = (
+            f"{audit.verdict.remedy} {TO_TRAIN} {robust_training_command(self.settings, options, audit.model, eps)}"
+        )
+        return replace(audit, verdict=replace(audit.verdict, remedy=remedy))
 
     def estimate(self, runner: AttackRunner, workload: Workload) -> str:
         runs = *_further_runs(runner, -1), (runner, AUDIT_ATTACKS)

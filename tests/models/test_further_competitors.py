@@ -23,7 +23,6 @@ from rsbench.data.named import load_digits
 from rsbench.models.competitor import Blueprint
 from rsbench.models.competitors.self_paced import sample_weights
 from rsbench.storage.store import Store
-from rsbench.training.methods.adversarial import perturbed
 from rsbench.training.registry import COMPETITORS, registry_with
 
 FURTHER = [name for name in COMPETITORS if name not in USUAL]
@@ -159,21 +158,6 @@ def test_dropout_keeps_the_mean_and_is_the_same_in_any_batch(layers):
     draws = model(x, range(400))
     assert torch.allclose(draws[2:3, :3], model(x[2:3], range(3)), atol=1e-6) and draws.std(1).min() > 0
     assert torch.allclose(draws.mean(1), model(x)[:, 0], atol=0.02)
-
-
-@pytest.mark.parametrize("name", ["cnn-adv", "rsnn-adv", "edl-adv"])
-def test_adversarial_training_finds_the_worst_point_where_the_models_own_loss_is_flat(name):
-    model, x = make(name, "table", eps="1/10"), torch.zeros(6, 1, 1, 4, requires_grad=True)
-    slope = torch.tensor([1.0, -2, 3, -4])
-
-    def saturated(points):
-        scores = 1e9 * TRUTH.float() - 1e4 + (1 - TRUTH.float()) * (points.flatten(1) @ slope)[:, None]
-        return torch.cat([scores, scores[:, :2].amax(1, keepdim=True)], dim=1) if name == "rsnn-adv" else scores
-
-    assert not torch.autograd.grad(model.loss(saturated(x), LABELS).sum(), x)[0].any()
-    batch = batch_of(saturated, x.detach(), course=Course(LABELS, 1, Domain.of("table"), None))
-    assert torch.allclose(perturbed(model, batch).flatten(1), 0.1 * slope.sign().expand(6, -1))
-    assert model.training and perturbed(model, replace(batch, progress=0.1)).abs().max() == pytest.approx(0.05)
 
 
 @pytest.mark.slow

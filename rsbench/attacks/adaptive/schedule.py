@@ -64,13 +64,8 @@ class Schedule:
 
     def for_sparse_changes(self) -> "Schedule":
         """Where a few features can change by much, there are many local optima, and the gradient points to few."""
-        return replace(
-            self,
-            shrink=self.restarts,
-            polish=self.restarts,
-            fewest_runs=8 * self.fewest_runs,
-            patience=self.patience + 1,
-        )
+        wider = replace(self, fewest_runs=8 * self.fewest_runs, patience=self.patience + 1)
+        return replace(wider, shrink=self.restarts, polish=self.restarts)
 
     def for_noise(self) -> "Schedule":
         """On a random model, Square only fits the few draws that it sees. Fewer, longer runs average it out."""

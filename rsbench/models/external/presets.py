@@ -24,6 +24,7 @@ _COLOUR: tuple[Preset, ...] = (
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
 )
 _FIRST, _SECOND = 64, 256  # images for all presets, then for the leaders if one looks better
+_FEW, _FAR_WORSE = 16, 4  # a preset that gets so many fewer of these images right is dropped at once
 _LEADERS = 3
 _LARGE_GAIN, _ABOVE_CHANCE = 0.1, 0.2
 
@@ -31,10 +32,10 @@ _LARGE_GAIN, _ABOVE_CHANCE = 0.1, 0.2
 def better_normalisation(model: Wrapped, test: Split, device: torch.device, batcher: Batcher) -> str:
     """A sentence with the flags to use, if a usual preset is clearly better in a paired test; else nothing."""
 
-    def right(preset: Preset | None, count: int) -> Tensor:
+    def right(preset: Preset | None, stop: int, start: int = 0) -> Tensor:
         with _standardised(model, preset, device):
-            log_probs = test[:count].map(lambda x: model.predict(x, 1).log_probs, device, batcher)
-        return decide(log_probs).cpu() == test[:count].labels
+            log_probs = test[start:stop].map(lambda x: model.predict(x, 1).log_probs, device, batcher)
+        return decide(log_probs).cpu() == test[start:stop].labels
 
     def misfit(preset: Preset | None) -> float | None:
         with _standardised(model, preset, device):
@@ -47,8 +48,10 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
     channels = 3 if model.adapter.to_rgb else test[:1].images().shape[1]
     presets = [NONE] if isinstance(model.adapter.standardise, Standardise) else []
     presets += [*{1: _GREY, 3: _COLOUR}.get(channels, ()), *_ANY]
-    counts = [int(right(preset, _FIRST).sum()) for preset in presets]
-    if max(counts) <= as_given.sum() + 1:
+    starts = {preset: int(right(preset, _FEW).sum()) for preset in presets}
+    presets = [preset for preset in presets if starts[preset] > as_given[:_FEW].sum() - _FAR_WORSE]
+    counts = [starts[one] + (int(right(one, _FIRST, _FEW).sum()) if len(test) > _FEW else 0) for one in presets]
+    if max(counts, default=0) <= as_given.sum() + 1:
         return ""
     leaders = sorted(range(len(presets)), key=lambda k: (presets[k] != NONE, -counts[k]))[:_LEADERS]
     tried = {presets[k]: right(presets[k], _SECOND) for k in sorted(leaders)}

@@ -53,7 +53,10 @@ def trained_by(plain: type[Competitor], suffix: str, method: TrainingMethod) -> 
         takes_outliers = plain.takes_outliers or method.takes_outliers
 
         def __init__(self, blueprint: Blueprint, options: Any) -> None:
-            super().__init__(blueprint, options)
+            # It may hand all its options on, as keywords, so it is built with its own alone.
+            own = {name: getattr(options, name) for name in plain.options_type.model_fields}
+            super().__init__(blueprint, plain.options_type.model_construct(**own))
+            self.options = options
             method.initialise(self)
 
         @classmethod
