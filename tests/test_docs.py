@@ -140,6 +140,7 @@ OTHERS = {  # the runs that a page takes to be there, and something that followi
     "reviewers.md": ([], "robust_accuracy"),
     "run-folder.md": (["mine"], "Verified"),
     "tables-and-text.md": ([], "runs/wine/report.html"),
+    "training.md": ([], "rsnn+trades"),
     "threats.md": ([], "runs/mine/targeted.csv"),
     "uncertainty.md": (["cifar10"], "sketch.png"),
 }

@@ -3,7 +3,7 @@
 import json
 from fractions import Fraction
 
-import rsbench
+from benchmarks.strength.real_networks import run_ours
 from benchmarks.support import harness
 from benchmarks.support.harness import Case
 
@@ -25,19 +25,17 @@ def run_autoattack(module, x, y, case):
     return int(harness.survivors(module, x, y, points, case.norm, case.eps).sum()), counted.passes
 
 
-def run_ours(module, x, y, case, eps, seed):
-    """(survivors at the largest ε, passes), for the whole call: clean passes and checks of the model too."""
-    results = rsbench.evaluate(module, x, y, eps, norm=case.norm, attack="adaptive", seeds=seed)
-    standing = results.samples.query("attack == 'adaptive'")["broken_at"].isna()
-    return int(standing.sum()), len(x) + int(results.cost[["forwards", "backwards"]].sum(axis=None))
+def counts(module, x, y, case, seed):
+    """(survivors at the largest ε, passes)."""
+    left, passes, _, _ = run_ours(module, x, y, case, seed)
+    return len(left), passes
 
 
 def measure(flags, case):
     module, x, y = harness.load(flags, case.network, case.n)
     runs = {("autoattack", 0): (peer := run_autoattack(module, x, y, case))}
-    runs |= {("adaptive", seed): run_ours(module, x, y, case, case.eps, seed) for seed in SEEDS}
-    if case.norm == "linf":
-        runs["adaptive, 7-point grid", 0] = run_ours(module, x, y, case, f"0:{case.eps}", 0)
+    runs |= {("adaptive", seed): counts(module, x, y, case, seed) for seed in SEEDS}
+    runs["adaptive, 7-point grid", 0] = counts(module, x, y, case._replace(eps=f"0:{case.eps}"), 0)
     return [
         case._asdict()
         | {"attack": attack, "seed": seed, "survivors": left, "passes": passes}
