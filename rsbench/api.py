@@ -42,7 +42,8 @@ write_report, load_focal_sets = in_keywords(merge.write_report), in_keywords(foc
 
 def perform(name: str, request: Request) -> Any:
     try:
-        return (grids.execute if request.is_study else planning.execute)(name, request)
+        with request.budget.or_refusal():
+            return (grids.execute if request.is_study else planning.execute)(name, request)
     finally:
         request.folder.store.release()
 
@@ -161,7 +162,8 @@ def estimate(stage: str = RUN, **settings: Any) -> DryRun:
     if stage not in (RUN, *STAGES):
         raise unknown("stage", stage, (RUN, *STAGES))
     request = open_request(stage, **settings)
-    return (grids.estimate if request.is_study else planning.estimate)(stage, request)
+    with request.budget.or_refusal():
+        return (grids.estimate if request.is_study else planning.estimate)(stage, request)
 
 
 @in_keywords

@@ -59,8 +59,8 @@ def robust_network(settings, data, sizes, device):
 
 def one_eps(module, x, y):
     case = Case("", "linf", EPS, len(x))
-    autoattack.run_ours(module, x[:8], y[:8], case, EPS, 0)
-    runs = {"rsbench": timed(x.device, autoattack.run_ours, module, x, y, case, EPS, 0)}
+    autoattack.counts(module, x[:8], y[:8], case, 0)
+    runs = {"rsbench": timed(x.device, autoattack.counts, module, x, y, case, 0)}
     if find_spec("pyautoattack"):
         runs["AutoAttack"] = timed(x.device, autoattack.run_autoattack, module, x, y, case)
     for tool, ((left, passes), seconds) in runs.items():

@@ -10,6 +10,7 @@ from torch import Tensor
 from rsbench.certification.trace import NotCertifiable
 from rsbench.core.classifier import Classifier, WithReadout
 from rsbench.models.competitors.edl import EvidentialReader
+from rsbench.models.external.loaders.onnx_file import OnnxModel
 from rsbench.models.external.readouts import Concentrations, Logits, OneOutput
 from rsbench.models.external.wrapper import Wrapped
 from rsbench.models.random_sets import BeliefHead, MassHead, RandomSetHead, RandomSetReader
@@ -34,6 +35,16 @@ def decision_of(model: Classifier) -> Scores:
             model.adapter.units.given = None
     read = _reader(model)
     return lambda x: read(model(x))
+
+
+def traceable(model: Classifier) -> Classifier:
+    """With an ONNX file's converted copy in place of ONNX Runtime. The prover checks the graph against the latter."""
+    if not (isinstance(model, Wrapped) and isinstance(model.module, OnnxModel)):
+        return model
+    module: OnnxModel = copy.copy(model.module)
+    model, module.uses_copy = copy.copy(model), True
+    model._modules = dict(model._modules, module=module)
+    return model
 
 
 def _inherits(one: object, kind: type, *methods: str) -> bool:

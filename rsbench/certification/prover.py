@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from rsbench.certification import milp
 from rsbench.certification.branch import Search
 from rsbench.certification.crown import Crown
-from rsbench.certification.decisions import decision_of
+from rsbench.certification.decisions import decision_of, traceable
 from rsbench.certification.problem import MOST_WEIGHTS, TooLarge, reduce
 from rsbench.certification.region import Region
 from rsbench.certification.rounding import Overflow
@@ -45,7 +45,7 @@ class Prover:
 
     def __init__(self, model: Classifier, x: Tensor) -> None:
         self.scores = decision_of(model)
-        self.graph = trace(self.scores, x)
+        self.graph = trace(decision_of(traceable(model)), x)
 
     @torch.no_grad()
     def margin(self, x: Tensor, grid: ThreatGrid, level: int) -> float:

@@ -4,10 +4,20 @@ from typing import Any
 
 import click
 
+from rsbench.core.errors import InputError
 from rsbench.report.audit import Audit
+from rsbench.report.paper.releases import compare_releases
 from rsbench.report.tables import eps_label
 
 FAILED, GATE_FAILED = 1, 3
+
+
+def status_between(folders: tuple[str, ...]) -> int:
+    if len(folders) != 2:
+        raise InputError(f"--fail-if-worse takes two run folders, the old and then the new, not {len(folders)}.")
+    findings = compare_releases(*folders)
+    click.echo("\n".join(sentence for sentence, _ in findings))
+    return GATE_FAILED if any(fails for _, fails in findings) else 0
 
 
 def exit_status(result: Any, is_strict: bool, least: float | None) -> int:

@@ -167,13 +167,18 @@ def verify(**flags: Any) -> None:
 )
 @click.option("--baseline", metavar="MODEL", help="Test only this model against each other one, not all pairs.")
 @click.option("--name", metavar="MODEL=NAME", multiple=True, help="What the report calls a model. Repeatable.")
-def report(
-    folders: tuple[str, ...], out: str | None, images: bool, baseline: str | None, name: tuple[str, ...]
-) -> None:
+@click.option(
+    "--fail-if-worse", is_flag=True, help="Of two folders, OLD and NEW: exit with 3 if a model of NEW is surely worse."
+)
+def report(folders: tuple[str, ...], out: str | None, name: tuple[str, ...], fail_if_worse: bool, **flags: Any) -> None:
     """Write a report of runs in HTML, LaTeX and Markdown. The runs may differ in their norm."""
-    names = dict(pair.partition("=")[::2] for pair in name)
-    page = rsbench.write_report(*folders, out=out, images=images, baseline=baseline, names=names)
-    click.echo(f"The report is {page}. Its LaTeX, Markdown and figures are in {page.with_suffix('')}.")
+    from rsbench.cli.gate import status_between
+
+    status = status_between(folders) if fail_if_worse else 0
+    if out or not fail_if_worse:
+        page = rsbench.write_report(*folders, out=out, names=dict(pair.partition("=")[::2] for pair in name), **flags)
+        click.echo(f"The report is {page}. Its LaTeX, Markdown and figures are in {page.with_suffix('')}.")
+    sys.exit(status)
 
 
 @main.command()

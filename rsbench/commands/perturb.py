@@ -27,7 +27,17 @@ from rsbench.pipeline.in_memory import keywords_of
 from rsbench.pipeline.preflight import check_resolution
 from rsbench.report.results import Examples
 
-_OF_RUNS = {"seeds", "limit", "shard_size", "save_adversarial", "claimed", "time_limit", "expect_clean", "name"}
+_OF_RUNS = {
+    "seeds",
+    "limit",
+    "shard_size",
+    "save_adversarial",
+    "claimed",
+    "time_limit",
+    "max_queries",
+    "expect_clean",
+    "name",
+}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from rsbench.attacks.libraries.own import FROM_PYTHON, name_of
 from rsbench.config.axes import combinations_of, is_axis
 from rsbench.config.fields import GENERATED, plain, traits_of
 from rsbench.config.settings import checked_settings, read_settings_file, settings_type, traits
+from rsbench.core.deadline import QueryBudget
 from rsbench.core.errors import InputError
 from rsbench.data.load import NAMES, data_name
 from rsbench.data.unlabelled import STAND_IN
@@ -69,6 +70,7 @@ class Request:
         self._from_file = (filed - dropped) | (set(from_file) - set(flags))
         self.combinations = combinations_of({**defaults, **self.explicit})
         self.settings = checked_settings(self.combinations[0].settings)
+        self.budget = QueryBudget(self.settings.max_queries)
 
     @property
     def is_study(self) -> bool:

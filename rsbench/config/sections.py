@@ -404,6 +404,15 @@ class ClaimAndTime(Section):
         in_memory=True,
         is_remembered=False,
     )
+    max_queries: int | None = setting(
+        None,
+        "N",
+        "Hand your model at most N samples in all, and then stop as at a time limit.",
+        gt=0,
+        in_memory=True,
+        may_vary=False,
+        is_remembered=False,
+    )
 
 
 class Stages(Section):

@@ -13,6 +13,7 @@ from torch import nn
 
 from rsbench.config.sections import ExternalModelConfig, ImageFiles, InputsAndOutputs
 from rsbench.config.settings import FOR_ONE_MODEL, Settings
+from rsbench.core.deadline import QueryBudget
 from rsbench.core.errors import InputError
 from rsbench.core.user_code import load_function
 from rsbench.data.dataset import Columns, Dataset, View
@@ -147,7 +148,11 @@ def built(config: ExternalModelConfig, weights: str | None, device: torch.device
 
 
 def load(
-    config: ExternalModelConfig, settings: Settings, data_for: Callable[[View], Dataset], device: torch.device
+    config: ExternalModelConfig,
+    settings: Settings,
+    data_for: Callable[[View], Dataset],
+    device: torch.device,
+    budget: QueryBudget,
 ) -> list[ModelHandle]:
     """A handle for each seed."""
     found, name = [], str(config.name)
@@ -162,9 +167,8 @@ def load(
                 "test/ with class folders, or attack it in a run of its own with train/ itself as --data."
             )
         dataset = _in_order_of(made, name, dataset, bool(config.classes or settings.classes))
-        handle = from_module(
-            name, made.module, spec_of(config, dataset, made, settings.score or ()), made.source, dataset, device
-        )
+        spec = replace(spec_of(config, dataset, made, settings.score or ()), budget=budget)
+        handle = from_module(name, made.module, spec, made.source, dataset, device)
         about = {"factory": config.factory, "arguments": config.arguments, "weights_file": weights}
         about |= {"weights_key": config.weights_key, "weights_under": place, **handle.about}
         settled = made.framing is not None and made.mean is not None and not (weights or config.mean or config.std)

@@ -15,6 +15,7 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.libraries.own import FROM_PYTHON
 from rsbench.config.settings import Settings
 from rsbench.core.compute import batcher_for, device_of, resolve_device
+from rsbench.core.deadline import QueryBudget
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.focal_sets import FocalSets
 from rsbench.core.rejection import scores_to_reject_by
@@ -60,7 +61,7 @@ class Passed:
         self.objects, self.device = _objects(keywords), _device(self.module, x, self.own["device"])
 
     @contextlib.contextmanager
-    def opened(self, settings: Settings, command: str) -> Iterator[InMemory]:
+    def opened(self, settings: Settings, command: str, budget: QueryBudget | None = None) -> Iterator[InMemory]:
         """Afterwards the model is as it was, and a loader's samples are gone from the disk."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
@@ -87,7 +88,9 @@ class Passed:
                 return from_module(label, one, spec, type(one).__qualname__, dataset, self.device)
 
             spec = replace(
-                spec_of(settings, dataset, None, settings.score or (), objects.pop("score", None)), **objects
+                spec_of(settings, dataset, None, settings.score or (), objects.pop("score", None)),
+                budget=budget,
+                **objects,
             )
             handle = enter(self.name, module, spec)
             if command != "uncertainty" and spec.reject_above is None and (settings.score or dataset.validation):

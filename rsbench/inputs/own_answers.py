@@ -95,7 +95,7 @@ def _is_exact(model: Wrapped, x: Tensor, given: Any) -> bool:
 
 
 def _estimated(model: Any, given: Any) -> Tensor:
-    model.adapter.calls.forwards += len(given)
+    model.adapter.calls.add(len(given))
     try:
         return model.module.decisions(given)
     except (TypeError, ValueError) as error:

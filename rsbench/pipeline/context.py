@@ -145,7 +145,7 @@ class Context(Workspace):
         configs, found = external.configs_of(self.settings, self.registry) if self.needs.users_models else [], []
         for config in configs:
             try:
-                found += external.load(config, self.settings, self._viewed, self.device)
+                found += external.load(config, self.settings, self._viewed, self.device, self.command.request.budget)
             except InputError as error:
                 is_last = len(self.failures) + 1 == len(configs) + len(self.competitors)
                 if is_last or not isinstance(error, self.needs.skipped_errors):

@@ -56,7 +56,7 @@ def _requests(stage: str, request: Request, labels: pd.DataFrame) -> list[Reques
     for combination, (_, label) in zip(request.combinations, labels.iterrows(), strict=True):
         place = request.folder.path / "cells" / _folder_name(label)
         own = Request(combination.settings, place, None, True, request.folder.store)
-        own.forgetful, own.functions = request.forgetful, request.functions
+        own.forgetful, own.functions, own.budget = request.forgetful, request.functions, request.budget
         command = Command(stage, own)
         requests.append(own)
         run |= {*command.competitors, *(name.partition("+")[0] for name in command.competitors), own.settings.surrogate}

@@ -38,7 +38,7 @@ def run_in_memory(name: str, model: Any, x: Any, y: Any, eps: Any, /, out: Any =
     keywords |= {"audit_limit": keywords.get("limit")} if name == "audit" else {}
     request = Request(keywords, out and Path(out), None, forget=True, store=None if out else MemoryStore())
     Command(name, request)  # which checks the settings before the model is called
-    with passed.opened(request.settings, name) as given:
+    with request.budget.or_refusal(), passed.opened(request.settings, name, request.budget) as given:
         context, stages = plan(Command(name, request, given=given))
         result, stage, found = run_here(context, stages, remember=False), stages[-1], {}
         for slot in context.datasets() if given.keeps_examples else ():

@@ -12,7 +12,7 @@ from rsbench.config.axes import combinations_of
 from rsbench.config.fields import Use, plain, traits_of
 from rsbench.config.request import Request
 from rsbench.config.settings import checked_settings, settings_type
-from rsbench.core.deadline import TimeUp
+from rsbench.core.deadline import OutOfQueries, TimeUp
 from rsbench.core.errors import InputError, unknown
 from rsbench.execution.estimate import DryRun, dry_run
 from rsbench.execution.executors import Local, Slurm, workers_of
@@ -88,9 +88,10 @@ def run_here(context: Context, stages: Sequence[Stage], remember: bool = True) -
         try:
             results[stage.name] = stage.run()
         except TimeUp as error:
-            if command.name != RUN:
-                raise InputError(f"{stage.name} did not end within --time-limit. Run again to go on.") from error
-            log.warning("The time limit has come, so the %s stage is unfinished, and has no tables.", stage.name)
+            flag = "--max-queries" if isinstance(error, OutOfQueries) else "--time-limit"
+            if command.name != RUN or stage.name == "attack":
+                raise InputError(f"{stage.name} did not end within {flag}. Run again to go on, or raise it.") from error
+            log.warning("The %s stage did not end within %s, and has no tables.", stage.name, flag)
     may_have_attacked = isinstance(stages[-1], EvaluationStage) and command.name != "train"
     for name in [*context.folder.stages] if may_have_attacked else ():
         if name not in results and name in STAGES and stage_type(name).refresh is not Stage.refresh:
@@ -118,6 +119,8 @@ def _refresh(name: str, context: Context) -> None:
         stage.refresh()
     except InputError as error:
         log.warning("The tables of 'rsbench %s' may lack breaks that were just found. %s Run it again.", name, error)
+    except OutOfQueries:
+        log.warning("No queries are left to bring the tables of 'rsbench %s' up to date. Run it again.", name)
 
 
 def _job(command: str, settings: Mapping[str, Any], out: Path, store: Path, keys: dict[str, str], label: str) -> Any:
@@ -133,9 +136,11 @@ def _job(command: str, settings: Mapping[str, Any], out: Path, store: Path, keys
 
 def execute(command: str, request: Request, cache: Path | None = None) -> Any:
     settings, folder = request.settings, request.folder
-    if settings.time_limit and (settings.executor != "local" or (settings.workers or 1) > 1):
-        raise InputError("--time-limit serves one process. Leave out --workers; a Slurm job has --time.")
-    is_local = settings.executor == "local" and (workers_of(settings) == 1 or bool(settings.time_limit))
+    is_limited = bool(settings.time_limit or settings.max_queries)
+    if is_limited and (settings.executor != "local" or (settings.workers or 1) > 1):
+        flag = "--time-limit" if settings.time_limit else "--max-queries"
+        raise InputError(f"{flag} serves one process. Leave out --workers; a Slurm job has --time.")
+    is_local = settings.executor == "local" and (workers_of(settings) == 1 or is_limited)
     if is_local:
         result = run_here(*plan(Command(command, request, cache=cache)))
     else:

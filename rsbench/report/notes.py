@@ -73,8 +73,8 @@ def repair_note(seeds: Sequence[Record]) -> str:
 def _cut_short(seeds: Sequence[Record]) -> Iterator[str]:
     if names := dict.fromkeys(name for record in seeds for name in record.unfinished):
         yield (
-            f"UNFINISHED. The time limit came before the end of {', '.join(names)}, so the worst case is only the "
-            "lowest so far. Repeat the command to go on."
+            f"UNFINISHED. The limit of time or queries came before the end of {', '.join(names)}, so the worst case "
+            "is only the lowest so far. Repeat the command to go on."
         )
 
 

@@ -181,7 +181,8 @@ class AttackRunner:
             arguments = self.positive, self.config, generator, surrogate, watch, prepare
             result, stop = run_attack(attack, self.deployed, x, labels, *arguments), None
         except TimeUp as error:
-            assert watch.judge
+            if not watch.judge:  # the queries ran out on the earlier breaks, which stay stored as they are
+                raise
             result, stop = result_of(attack, watch.judge, time.perf_counter() - started), error
         watch.judge = None  # the two refer to each other, which would keep the shard's tensors until a full collection
         flags = {name: int(raised.sum()) for name, raised in result.judge.counter.flags.items()}

@@ -50,7 +50,7 @@ class Registry(Mapping[str, type[Competitor]]):
         kind = self._listed[plain]
         for suffix in suffixes:
             _check_follows(kind, suffix)
-            kind = trained_by(kind, suffix, METHODS[suffix])
+            kind = trained_by(kind, suffix, METHODS[suffix])  # type: ignore[arg-type]
         return kind
 
 

@@ -32,7 +32,7 @@ def samples_of(attacks=(), **standing):
 def test_a_gap_counts_only_if_it_is_on_the_same_samples():
     n = np.arange(200)
     a, nested, apart = n < 110, n < 100, n >= 100
-    table = paired_tests(samples_of(a=a, nested=nested, apart=apart), [0.1], set(), set()).set_index(["model", "other"])
+    table = paired_tests(samples_of(a=a, nested=nested, apart=apart), [0.1], any, set()).set_index(["model", "other"])
     assert table.loc[("a", "nested"), "p_samples"] == pytest.approx(2 / 2**10)
     assert table.loc[("a", "apart"), "p_samples"] == pytest.approx(stats.binomtest(100, 190).pvalue)
     assert table.index[table["better"]].tolist() == [("a", "nested")]
@@ -41,16 +41,16 @@ def test_a_gap_counts_only_if_it_is_on_the_same_samples():
 
 def test_a_gap_within_the_spread_of_checkpoints_is_not_marked():
     a, b = (np.arange(400) < np.array(counts)[:, None] for counts in ([200, 390, 260], [250, 240, 245]))
-    assert paired_tests(samples_of(a=a, b=b), [0.1], set(), set())["better"].item()
-    row = paired_tests(samples_of(a=a, b=b), [0.1], set(), {"a", "b"}).iloc[0]
+    assert paired_tests(samples_of(a=a, b=b), [0.1], any, set())["better"].item()
+    row = paired_tests(samples_of(a=a, b=b), [0.1], any, {"a", "b"}).iloc[0]
     assert row["p_seeds"] == pytest.approx(stats.ttest_ind(a.mean(1), b.mean(1), equal_var=False).pvalue)
     assert not row["better"]
 
 
 def test_neither_a_collapsed_model_nor_one_spared_an_attack_is_ranked_above_another():
     models = {"a": np.arange(100) < 90, "b": np.arange(100) < 10}
-    assert paired_tests(samples_of(**models), [0.1], {"a"}, set()).empty
-    row = paired_tests(samples_of({"b": ["adaptive"]}, **models), [0.1], set(), set()).iloc[0]
+    assert paired_tests(samples_of(**models), [0.1], {"a"}.isdisjoint, set()).empty
+    row = paired_tests(samples_of({"b": ["adaptive"]}, **models), [0.1], any, set()).iloc[0]
     assert not row["better"] and "adaptive" in row["note"]
 
 

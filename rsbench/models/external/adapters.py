@@ -47,6 +47,11 @@ class FromFunction(nn.Module):
         super().__init__()
         self.function = function
 
+    @property
+    def most_retries(self) -> int:
+        """Of the next call."""
+        return 3 if self.takes_arrays is None else 0
+
     def forward(self, x: Tensor) -> Any:
         outputs = self._first_call(x) if self.takes_arrays is None else self._call(x)
         if isinstance(outputs, np.ndarray | pd.DataFrame):

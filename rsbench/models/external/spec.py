@@ -1,7 +1,7 @@
 """How a user's module is to be fed and read, and the layer that feeds it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rsbench.core.code_digest import code_digest
+from rsbench.core.deadline import QueryBudget
 from rsbench.core.errors import InputError
 from rsbench.data.given_values import GivenValues
 from rsbench.models.backbones import Standardise
@@ -42,19 +43,18 @@ class ModelSpec:
     channels_last: bool | None = None
     """Whether it takes images as [B, H, W, C]."""
     given: GivenValues | None = None
+    budget: QueryBudget | None = field(default=None, compare=False)
 
     def recorded(self) -> dict[str, Any]:
         """For the manifest, and for the key of stored results, which a field that is not set must not change."""
         values = vars(self) | {"loss": getattr(self.loss, "__name__", type(self.loss).__name__) if self.loss else None}
-        values |= {"score": self.score and code_digest(self.score), "given": None}
+        values |= {"score": self.score and code_digest(self.score), "given": None, "budget": None}
         return {name: value for name, value in values.items() if value is not None or name in _ALWAYS_RECORDED}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         """Without the two functions and the given values."""
-        return cls(
-            **{field.name: record.get(field.name) for field in fields(cls) if field.name not in ("loss", "score")}
-        )
+        return cls(**{one.name: record.get(one.name) for one in fields(cls) if one.name not in ("loss", "score")})
 
 
 @dataclass
@@ -63,6 +63,11 @@ class Calls:
 
     forwards: int = 0
     backwards: int = 0
+    budget: QueryBudget = field(default_factory=QueryBudget)
+
+    def add(self, forwards: int) -> None:
+        self.budget.spend(forwards)
+        self.forwards += forwards
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -73,7 +78,8 @@ class InputAdapter(nn.Module):
 
     def __init__(self, spec: ModelSpec, shape: tuple[int, ...], to_rgb: bool = False) -> None:
         super().__init__()
-        self.units, self.channels_last, self.calls = OwnUnits(spec.scale, spec.given), spec.channels_last, Calls()
+        self.units, self.channels_last = OwnUnits(spec.scale, spec.given), spec.channels_last
+        self.calls = Calls(budget=spec.budget or QueryBudget())
         channels, *others = (len(spec.scale[0]),) if spec.scale else shape
         if spec.is_array and spec.input_size:
             raise InputError("--input-size resizes images, and these inputs are none. Leave it out.")

@@ -63,12 +63,14 @@ class Wrapped(Classifier):
 
         It is a copy, since some modules normalise in place. Only the copy is rounded for a half-precision model.
         """
-        self.adapter.calls.forwards += len(x)
+        self.adapter.calls.add(len(x))
         return self.adapter(x, self.input_dtype).to(self.input_dtype, copy=True)
 
     def _call(self, x: Tensor) -> Tensor:
         if self.reset:
             self.reset()
+        retries = self.module.most_retries if isinstance(self.module, FromFunction) else 0
+        self.adapter.calls.budget.spend(len(x) * (self.decides + retries))  # calls that are no further passes
         given = self.module(fed := self.fed(x))
         outputs = _pick(given, self.output_key, len(x), self.may_be_binary)
         outputs = outputs.reshape(len(x), -1) if outputs.ndim < 2 and not outputs.numel() % len(x) else outputs

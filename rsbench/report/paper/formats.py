@@ -32,7 +32,8 @@ def _pairs(data: ReportData) -> pd.DataFrame:
     collapsed = set(clean.loc[clean["note"] != "", "model"])  # or unfinished
     grid = sorted(data.table("accuracy")["eps"].unique())
     retrained = set(checkpoints.index[checkpoints > 1])
-    return paired_tests(samples, grid, collapsed, retrained, data.baseline and data.called(data.baseline))
+    needed = {data.called(data.baseline)} if data.baseline else set()
+    return paired_tests(samples, grid, lambda pair: needed <= pair and not pair & collapsed, retrained)
 
 
 def _rendered(template: str, **values: Any) -> bytes:

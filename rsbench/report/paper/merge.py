@@ -45,8 +45,8 @@ def write_report(
         raise InputError("A report of several run folders needs a place of its own. Give --out.")
     paths = [cell for path in paths for cell in RunFolder(path).runs_by_norm()]
     short = len({path.name for path in paths}) == len(paths)
-    sources = [_read(path, path.name if short else str(path), images) for path in paths]
-    _check_comparable(sources)
+    sources = [read_source(path, path.name if short else str(path), images) for path in paths]
+    check_comparable(sources)
     by_norm = [[one for one in sources if one.norm == norm] for norm in dict.fromkeys(one.norm for one in sources)]
     for group in by_norm:
         _tell_apart(group)
@@ -60,7 +60,7 @@ def write_report(
     return place / "report.html"
 
 
-def _read(folder: Path, name: str, images: bool) -> Source:
+def read_source(folder: Path, name: str, images: bool) -> Source:
     opened = RunFolder.finished(folder)
     stages = {stage: record for stage, record in opened.stages.items() if stage in (*REPORTED, "budget")}
     if not stages.keys() & set(REPORTED):
@@ -104,7 +104,7 @@ def _examples(store: Store, stage: dict[str, Any], classes: pd.DataFrame) -> Ite
         yield from (min(found[row], key=lambda one: (one.eps, one.attack)) for row in sorted(found)[:_EXAMPLES])
 
 
-def _check_comparable(sources: Sequence[Source]) -> None:
+def check_comparable(sources: Sequence[Source]) -> None:
     seen: dict[str, tuple[str, Any]] = {}
     for source in sources:
         for name, stage in source.stages.items():

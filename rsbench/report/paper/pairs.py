@@ -1,5 +1,6 @@
 """Which model is surely better than which: paired tests of the worst case, on the same samples."""
 
+from collections.abc import Callable
 from itertools import combinations
 
 import numpy as np
@@ -12,9 +13,9 @@ COLUMNS = ["eps", "model", "other", "difference", "p_samples", "p_seeds", "p_adj
 
 
 def paired_tests(
-    samples: pd.DataFrame, grid: list[float], collapsed: set[str], retrained: set[str], baseline: str | None = None
+    samples: pd.DataFrame, grid: list[float], is_tested: Callable[[set[str]], bool], retrained: set[str]
 ) -> pd.DataFrame:
-    """A row for each pair and ε, or for those with the ``baseline``, with the more accurate one as ``model``.
+    """A row for each ε and each pair that ``is_tested``, with the more accurate one as ``model``.
 
     A difference must hold over the samples and, if both models are among the ``retrained`` (several checkpoints),
     over those too. Holm's method adjusts for all the rows together.
@@ -28,8 +29,8 @@ def paired_tests(
     rows = []
     for eps in grid:
         unbroken = {model: values > eps for model, values in broken_at.items()}
-        for pair in combinations(sorted(unbroken.keys() - collapsed), 2):
-            if baseline not in (None, *pair):
+        for pair in combinations(sorted(unbroken), 2):
+            if not is_tested({*pair}):
                 continue
             model, other = sorted(pair, key=lambda name: -unbroken[name].mean())
             ours, theirs = unbroken[model], unbroken[other]

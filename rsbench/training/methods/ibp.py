@@ -4,7 +4,8 @@ While ε grows, the loss moves from the clean one to that.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -20,6 +21,8 @@ from rsbench.models.intervals import Box, NoIntervals, propagate
 from rsbench.threats import Linf
 from rsbench.training.methods.base import OwnLoss
 from rsbench.training.methods.robust import RobustMethod, RobustOptions, ball_around
+
+_REVIVAL = 0.3  # the weight of the penalty on inactive units
 
 
 class IBPOptions(RobustOptions):
@@ -47,11 +50,10 @@ class IBP(RobustMethod):
 
     def initialise(self, model: Competitor) -> None:
         """So that no layer widens the intervals (Shi et al. 2021). With wide ones, training switches all ReLUs off."""
-        for layer in model.backbone.modules() if isinstance(model, HeadOnBackbone) else ():
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                nn.init.normal_(layer.weight, 0, math.sqrt(2 * math.pi) / layer.weight[0].numel())
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
+        for layer in _layers(model):
+            nn.init.normal_(layer.weight, 0, math.sqrt(2 * math.pi) / layer.weight[0].numel())
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
     def loss(self, model: Competitor, batch: Batch, own_loss: OwnLoss) -> Tensor:
         def run(x: Tensor, draws: Sequence[int] = ()) -> Tensor:
@@ -60,13 +62,37 @@ class IBP(RobustMethod):
             worst = _worst_around(own, model, batch)
             return torch.cat([worst, batch.run(others)]) if len(others) else worst
 
-        worst, ramp = own_loss(replace(batch, run=run)), model.options.ramp
+        with _inactivity(model) as penalties:
+            worst, ramp = own_loss(replace(batch, run=run)), model.options.ramp
+        worst = worst + _REVIVAL * sum(penalties)
         if batch.progress >= ramp:
             return worst
         return own_loss(batch).lerp(worst, batch.progress / ramp)
 
     def validation(self, model: Competitor) -> Validation:
         return Validation("interval_validation_accuracy", partial(_is_right_at_worst, model), model.options.ramp)
+
+
+def _layers(model: Competitor) -> list[nn.Linear | nn.Conv2d]:
+    parts = model.backbone.modules() if isinstance(model, HeadOnBackbone) else ()
+    return [part for part in parts if isinstance(part, nn.Linear | nn.Conv2d)]
+
+
+@contextmanager
+def _inactivity(model: Competitor) -> Iterator[list[Tensor]]:
+    """For each layer that runs: how far its units are from being active on any sample of the batch.
+
+    A unit that is always off adds no width, and has no gradient. Without this penalty most end up so.
+    """
+    penalties: list[Tensor] = []
+
+    def note(_: nn.Module, __: Any, outputs: Tensor) -> None:
+        penalties.append((-outputs.amax([0, *range(2, outputs.ndim)])).relu().mean())
+
+    with ExitStack() as hooks:
+        for layer in _layers(model):
+            hooks.enter_context(layer.register_forward_hook(note))
+        yield penalties
 
 
 def _worst(model: Any, inputs: Box, labels: Tensor) -> Tensor:

@@ -7,11 +7,13 @@ from rsbench.core.seeds import seeded
 from rsbench.models.external.loaders.base import Built, Loader
 from rsbench.models.external.loaders.factory import Factory
 from rsbench.models.external.loaders.hubs import HuggingFace, Timm
+from rsbench.models.external.loaders.onnx_file import OnnxFile
 from rsbench.models.external.loaders.saved import SavedModel
 
 LOADERS: tuple[Loader, ...] = (
     Timm(),
     HuggingFace(),
+    OnnxFile(),
     SavedModel(),
     Factory(),
 )
