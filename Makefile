@@ -40,5 +40,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable '.[autoattack,corruptions,dev,hf,keras,onnx,slurm,timm,torchattacks]'
+	$(BIN)/python -m pip install --editable '.[autoattack,corruptions,dev,hf,keras,onnx,slurm,tables,timm,torchattacks,trees]'
 	touch $@

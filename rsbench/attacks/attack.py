@@ -16,6 +16,7 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION, Goal, Misclassification
 from rsbench.attacks.judge import Judge
 from rsbench.attacks.oracle import ModelOracle
+from rsbench.attacks.swaps import with_best_swaps
 from rsbench.core.compute import full_precision, is_out_of_memory
 from rsbench.threats import Ball, Threat, ThreatGrid
 
@@ -96,7 +97,8 @@ def run_attack(
                     prepare(judge)
                     for start in range(0, len(x), size):
                         part = judge if size == len(x) else judge.part(start, start + size)
-                        attack.run(_context(part, config, generator, surrogate))
+                        context = _context(part, config, generator, surrogate)
+                        attack.run(with_best_swaps(context, attack.needs_surrogate))
                         for name, raised in part.counter.flags.items():
                             counter.flags[name][start : start + size] = raised
             return result_of(attack, judge, time.perf_counter() - started)
@@ -112,6 +114,8 @@ def _context(
 ) -> AttackContext:
     model, goal = judge.model, judge.goal
     oracle = ModelOracle(model.proposer, judge.labels, model.batcher, judge.counter, generator, goal.margin)
+    if judge.grid.domain.constraints:
+        oracle = replace(oracle, around=(judge.x, judge.grid.domain))
     if isinstance(goal, Misclassification):
         oracle = replace(oracle, rule=model.model.reject_rule, targets=goal.target_classes)
     other = replace(oracle, model=surrogate.proposer, rule=None) if surrogate else None

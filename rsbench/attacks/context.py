@@ -42,11 +42,14 @@ class AttackContext:
     """Whether points that succeed only within a random model's noise wait for a final `flush`."""
     compact_at: float = 1 / 32
     """The share of a batch that may have succeeded already, before the judge is asked and the batch shrinks."""
+    start: Tensor | None = None
+    """What the attack takes for the samples, if some of their categories are swapped already."""
     _waiting: Any = None
     """A `Best` of (point, level, whether it succeeds clearly), shared by all copies of the context."""
 
     def __post_init__(self) -> None:
-        self.x, self.labels, self.grid, self.goal = self.judge.x, self.judge.labels, self.judge.grid, self.judge.goal
+        self.x = self.judge.x if self.start is None else self.start
+        self.labels, self.grid, self.goal = self.judge.labels, self.judge.grid, self.judge.goal
         self.counter, self.generator = self.oracle.counter, self.oracle.generator
         self.rows = torch.arange(len(self.x), device=self.x.device)
         self._waiting = self._waiting or Best(

@@ -17,6 +17,7 @@ from rsbench.attacks.soft_relu import Softened
 from rsbench.core import noise
 from rsbench.core.classifier import Classifier, attack_draws
 from rsbench.core.compute import Batcher
+from rsbench.core.domain import Domain
 from rsbench.core.rejection import RejectRule
 
 EOT_DRAWS = 4
@@ -47,11 +48,14 @@ class ModelOracle:
     rule: RejectRule | None = None
     targets: Tensor | None = None
     """These two shape the scores that the losses and the attack see: see `Outputs`."""
+    around: tuple[Tensor, Domain] | None = None
+    """The samples, if they have constraints. The model is then asked about the possible row that a point stands for."""
 
     def of(self, rows: Tensor) -> Self:
         """For these samples, which may repeat, numbered from 0. Its passes count here too."""
         targets = None if self.targets is None else self.targets[rows]
-        return replace(self, labels=self.labels[rows], targets=targets, counter=self.counter.branch(len(rows)))
+        around, counter = self.around and (self.around[0][rows], self.around[1]), self.counter.branch(len(rows))
+        return replace(self, labels=self.labels[rows], targets=targets, counter=counter, around=around)
 
     def repaired(self, repair: Repair) -> Self:
         draws = 1 if repair.removes_noise and not repair.jitter else self.eot_draws
@@ -68,6 +72,8 @@ class ModelOracle:
         """One forward pass gives both the test of success and, with a ``loss``, its gradient."""
         if loss and self.jitter:
             return self.query(x, rows, None, draws)._replace(gradient=self._smoothed(x, rows, loss))
+        if self.around:
+            x = self.around[1].project(self.around[0][rows], x)
         seeds = self.fresh_draws() if draws is None else draws
         response = Response(*self.batcher.map(lambda part, these: self._query(part, these, loss, seeds), x, rows))
         passes = len(x) * max(1, len(seeds))

@@ -30,9 +30,10 @@ def decision_of(model: Classifier) -> Scores:
     if isinstance(model, Wrapped):
         model = copy.copy(model)
         model.own_score = None
-        if model.adapter.units.given:  # those values differ from the scaled ones by less than the rounding allowance
+        units = model.adapter.units
+        if units.given or units.whole:  # those values differ from the scaled ones by less than the rounding allowance
             model._modules = dict(model._modules, adapter=copy.deepcopy(model.adapter))
-            model.adapter.units.given = None
+            model.adapter.units.given, model.adapter.units.whole = None, ()
     read = _reader(model)
     return lambda x: read(model(x))
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, milp
 from torch import Tensor
 
 from rsbench.certification.problem import Reduced
@@ -59,10 +59,12 @@ def solve(reduced: Reduced, objective: int, seconds: float) -> tuple[bool, Tenso
         integrality=np.r_[np.zeros(problem.size + n), np.ones(n)],
         options={"time_limit": seconds},
     )
-    is_proved = (
-        result.status == _INFEASIBLE and "infeasible" in result.message
-    )  # an error in the model has that status too
-    return is_proved, None if result.x is None else torch.from_numpy((sizes * result.x)[: problem.inputs])
+    return is_infeasible(result), None if result.x is None else torch.from_numpy((sizes * result.x)[: problem.inputs])
+
+
+def is_infeasible(result: OptimizeResult) -> bool:
+    """An error in the model has the same status."""
+    return result.status == _INFEASIBLE and "infeasible" in result.message
 
 
 def _or_one(sizes: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from rsbench.core.constraints import WholeNumbers
+from rsbench.core.domain import TOLERANCE
 from rsbench.threats import ThreatGrid
 
 ORDERS = (math.inf, 2)
@@ -28,7 +30,11 @@ class Region:
         """``x`` is [1, ...]. The radius includes the tolerance of the judge."""
         radius, centre = grid.reaches[level], x.cpu().double()
         low, high = ((torch.as_tensor(limit) - centre).flatten() for limit in grid.ball.box(grid.domain, x.cpu()))
-        return cls(centre, low.clamp(-radius, 0), high.clamp(0, radius), radius, grid.norm.order == math.inf)
+        low, high = low.clamp(-radius, 0), high.clamp(0, radius)
+        if whole := grid.domain.constraint(WholeNumbers):
+            zero = torch.zeros_like(low)[None]
+            low, high = ((whole.project(zero, end[None])[0] * (1 + TOLERANCE)).clamp(low, high) for end in (low, high))
+        return cls(centre, low, high, radius, grid.norm.order == math.inf)
 
     def to(self, dtype: torch.dtype) -> Self:
         return replace(self, low=self.low.to(dtype), high=self.high.to(dtype))

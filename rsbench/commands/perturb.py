@@ -42,7 +42,7 @@ _OF_RUNS = {
 
 @dataclass(frozen=True)
 class Perturbed:
-    x: Tensor
+    x: Any
     """Like the inputs: each one's adversarial example, else the attack's strongest point within ε."""
     success: Tensor
     """[n] bool: where the model's answer for ``x`` is wrong, or with ``toward``, the target."""
@@ -98,8 +98,11 @@ def perturb(
         success[rows] = result.broken[:, 0].to(success)
         points[rows] = grid.norm.apply(clean[rows], result.judge.strongest())
     order, nothing = test.index.argsort(), np.zeros(len(test))
-    found = given.given.like(x, Examples(clean.cpu(), points.cpu(), nothing, nothing, 0), test.index).points
-    return Perturbed(found, success[torch.from_numpy(order)].to(found.device), result.judge.counter.passes)
+    found = given.given.like(
+        x, Examples(clean.cpu(), points.cpu(), nothing, nothing, 0), test.index, passed.takes_tensors
+    )
+    success = success[torch.from_numpy(order)].to(found.points.device)
+    return Perturbed(found.as_given(found.points), success, result.judge.counter.passes)
 
 
 def _aimed(attack: Attack, settings: Settings, model: ModelHandle) -> tuple[Attack, Tensor | None]:

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,19 @@ from rsbench.attacks.ledger import credited
 from rsbench.attacks.libraries.own import FROM_PYTHON
 from rsbench.attacks.registry import GOALS
 from rsbench.commands.verify_scores import check_scores, check_tables
+from rsbench.config.settings import PASSED_RULE
 from rsbench.core.classifier import Classifier, margin_against
 from rsbench.core.compute import Batcher, device_of, resolve_device
+from rsbench.core.constraints import Rule
+from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.user_code import load_function
 from rsbench.data.dataset import Split, as_pixels
+from rsbench.data.layout import Layout
+from rsbench.data.possible_rows import users_rule
+from rsbench.data.units import OwnUnits
 from rsbench.inputs import external
-from rsbench.models.external.adapters import FromEstimator, as_module
+from rsbench.models.external.adapters import as_module
 from rsbench.models.external.examine import examine
 from rsbench.models.external.loaders import row_name
 from rsbench.models.external.modes import borrowed
@@ -53,11 +60,13 @@ def verify(
     batch_size: int = 256,
     competitor: str | Path | None = None,
     score: Callable[[Any], Any] | str | None = None,
+    valid: Callable[[Any], Any] | str | None = None,
 ) -> Verification:
     """Check the tables in ``out`` against its witnesses. Writes nothing.
 
     Competitors come from the folder. A user's model comes from where the manifest says it was, unless
-    ``model`` (a module, or factories), ``weights`` the file ``competitor`` or the function ``score`` say otherwise.
+    ``model`` (a module, or factories), ``weights``, the file ``competitor`` or the functions ``score`` and ``valid``
+    say otherwise.
     """
     folder = RunFolder.finished(out)
     stages = {name: stage for name, stage in folder.stages.items() if stage["settings"]["save_adversarial"]}
@@ -73,7 +82,7 @@ def verify(
     changed = [file for name in folder.stages for file in folder.changed(name) if file.endswith(".csv")]
     problems = [f"{file} is gone, cut off or changed. Repeat the command that wrote it." for file in changed]
     for name, stage in sorted(stages.items()):
-        checker = _Checker(folder.store, stage, place, Batcher(batch_size), str(competitor or ""), score)
+        checker = _Checker(folder.store, stage, place, Batcher(batch_size), str(competitor or ""), score, valid)
         found: list[Any] = []
         for listed in stage["models"]:
             with borrowed(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
@@ -102,13 +111,35 @@ class _Checker:
     batcher: Batcher
     competitor: str
     score: Callable[[Any], Any] | str | None
+    valid: Callable[[Any], Any] | str | None
     problems: list[str] = field(default_factory=list)
 
     def _shards(self, listed: dict[str, Any]) -> list[dict[str, Any]]:
         return self.store.require(keys.SHARDS, listed["test"]).card["shards"]
 
     def grid(self, eps: list[str]) -> ThreatGrid:
-        return grid_of(self.stage, eps)
+        return replace(grid_of(self.stage, eps), domain=self._domain)
+
+    @cached_property
+    def _layout(self) -> Layout | None:
+        layout = Layout.from_record(self.stage["data"])
+        if odd := [column.name for column in (layout.columns if layout else ()) if not column.is_exact]:
+            raise InputError(
+                f"A run folder cannot hold the values of the column {odd[0]!r}. Give it as text, and attack again."
+            )
+        return layout
+
+    @cached_property
+    def _domain(self) -> Domain:
+        """With the user's own rule, of which a manifest has only the name."""
+        data, domain = self.stage["data"], Domain.from_record(self.stage["data"])
+        if not domain.constraint(Rule):
+            return domain
+        if (valid := self.valid or self.stage["settings"]["valid"]) == PASSED_RULE:
+            raise InputError("This run's rule for possible rows was passed from Python. Give it as --valid.")
+        units = OwnUnits(data.get("scale"), given_values(self.store, self.stage, self.stage["models"][0]), self._layout)
+        rule = users_rule(valid, units, tuple(data["shape"]))
+        return replace(domain, constraints=tuple(rule if isinstance(one, Rule) else one for one in domain.constraints))
 
     def _clean(self, key: str) -> tuple[Tensor, Tensor]:
         entry = self.store.get(keys.IMAGES, key)
@@ -128,11 +159,10 @@ class _Checker:
         else:
             read_as = listed["read_as"]
             spec = replace(ModelSpec.from_record(read_as), score=self._score() if "score" in read_as else None)
-            spec = replace(spec, given=given_values(self.store, self.stage, listed))
+            spec = replace(spec, given=given_values(self.store, self.stage, listed), layout=self._layout)
             module = given if isinstance(given, nn.Module) else self._build(listed, given, weights)
-            if isinstance(module, FromEstimator):
-                module.take_columns(self.stage["data"].get("features", ()))
-            seen = examine(module, spec, self._clean(self._shards(listed)[0]["images"])[0][:4], read_as["classes"])
+            sample = self._clean(self._shards(listed)[0]["images"])[0][:4]
+            seen = examine(module, spec, sample, read_as["classes"], self._domain)
             seen.model.draws_as_copies = read_as.get("draws_as_copies", False)  # which decides the draws
             if isinstance(seen.model, Wrapped):
                 seen.model.decides = "decides_by" in read_as

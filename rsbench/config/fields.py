@@ -144,8 +144,10 @@ def _bounds(value: Any) -> str:
         parts = [*zip(*(part.split(":") for part in parts), strict=True)]
     elif len(parts) != 2 and all(isinstance(part, list | tuple) for part in parts):
         parts = [*zip(*parts, strict=True)]
+    cells = [np.array(part, object) for part in parts]
     limits = [
-        np.array(sign * np.inf if part is None else part, float) for part, sign in zip(parts, (-1, 1), strict=False)
+        np.where(np.equal(part, None), sign * np.inf, part).astype(float)  # type: ignore[call-overload]
+        for part, sign in zip(cells, (-1, 1), strict=False)
     ]
     if len(parts) != 2 or any(np.isnan(limit).any() for limit in limits):
         raise ValueError("write LOW,HIGH for all features, or LOW:HIGH,LOW:HIGH,... for each")
@@ -158,6 +160,13 @@ def _features(value: Any) -> Any:
         return ()
     is_mask = all(isinstance(one, bool | np.bool_) for one in array.flat)
     return [*map(str, np.flatnonzero(array) if is_mask else _items([*array.flat]))]
+
+
+def _groups(value: Any) -> Any:
+    """Each is a list of columns, or text with commas. A plain list of columns is one group."""
+    parts = [*value] if isinstance(value, list | tuple) else [value]
+    is_one = parts and not any(isinstance(part, list | tuple) or "," in str(part) for part in parts)
+    return [_features(part) for part in ([parts] if is_one else parts)]
 
 
 def _norm(value: Any) -> Any:
@@ -180,6 +189,7 @@ def assignment(text: str) -> str:
 Fractional = BeforeValidator(_fraction)
 Bounds = Annotated[str, BeforeValidator(_bounds)]
 Features = Annotated[tuple[str, ...], BeforeValidator(_features)]
+Groups = Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_groups)]
 Norm = Annotated[str, BeforeValidator(_norm)]
 Listed = BeforeValidator(_items)
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]

@@ -9,12 +9,13 @@ from typing import Any
 from rsbench.attacks.libraries.own import FROM_PYTHON, name_of
 from rsbench.config.axes import combinations_of, is_axis
 from rsbench.config.fields import GENERATED, plain, traits_of
-from rsbench.config.settings import checked_settings, read_settings_file, settings_type, traits
+from rsbench.config.settings import PASSED_RULE, checked_settings, read_settings_file, settings_type, traits
 from rsbench.core.deadline import QueryBudget
 from rsbench.core.errors import InputError
 from rsbench.data.load import NAMES, data_name
 from rsbench.data.unlabelled import STAND_IN
 from rsbench.models.external.loaders import anchored
+from rsbench.storage import migrations
 from rsbench.storage.files import json_bytes, write_atomically
 from rsbench.storage.folder import FOLDER_FORMAT, STUDY, RunFolder
 from rsbench.storage.store import Store
@@ -43,6 +44,8 @@ class Request:
         self.functions: dict[str, Callable[..., Any]] = {}
         """The attacks that were passed from Python."""
         given = {**given, "attack": self._named(given.get("attack"))}
+        self.valid = given["valid"] if callable(given.get("valid")) else None
+        given |= {"valid": PASSED_RULE} if self.valid else {}
         from_file = _anchored(_renamed(from_file, renamed), config.parent if config else Path())
         self.flags = flags = _anchored(_renamed(given, renamed), Path())
         if flags.keys() & _SPLITS:
@@ -57,7 +60,7 @@ class Request:
         self.forgetful = False
         """Whether this command's settings are left out of what the folder remembers."""
 
-        memory = {} if forget else self.folder.read("settings.json")
+        memory = {} if forget else migrations.memory(self.folder.read("settings.json"))
         remembered, filed = dict(memory.get("settings", {})), set(memory.get("from_file", []))
         # A line deleted from the settings file is forgotten, and so is one model's normalisation for another.
         dropped = set(asked) | (filed if config else set())

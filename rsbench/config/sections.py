@@ -54,6 +54,7 @@ def _rate(given: dict[str, Any]) -> float:
 
 _BATCH_SIZE = _by_kind(image=128, table=32, text=16)
 _of_data = partial(setting, reset_by=("data",))
+_of_rows = partial(_of_data, in_memory=True, may_vary=False)
 _of_model = partial(setting, reset_by=("model",), in_memory=True)
 _stage_eps = partial(setting, reset_by=("norm", "bounds", "eps"), takes_list=True)
 _REGRESS = {"regress": Use()}
@@ -64,7 +65,7 @@ class Data(Section):
     data: Text = setting(
         "digits",
         "NAME|PATH",
-        "A name (default: digits), an .npz or .csv file, or an image folder.",
+        "A name (default: digits), an .npz, .csv, .xlsx or .parquet file, or an image folder.",
         names="data",
         uses={"regress": Use("A table of numbers. Default: scikit-learn's diabetes data.", "FILE.csv", "diabetes")},
     )
@@ -77,7 +78,10 @@ class Data(Section):
         None, "DIR", "For a large folder's decoded images. Default: cache/ in --out.", names="file"
     )
     target: Text | None = _of_data(
-        None, "COLUMN", "For a .csv file: the column of the classes.", uses={"regress": Use("The column to predict.")}
+        None,
+        "COLUMN",
+        "For a table or texts: the column of the classes.",
+        uses={"regress": Use("The column to predict.")},
     )
     text: Text | None = _of_data(None, "COLUMN", "For a .csv file of texts: their column.")
     ignore: Texts = _of_data(
@@ -113,6 +117,17 @@ class Data(Section):
         "A feature that attacks may not move: its name, else its number.",
         in_memory=True,
         may_vary=False,
+    )
+    swaps: int = _of_rows(0, "K", "For a table: how many categories may change, at any ε above 0. Default: 0.", ge=0)
+    categorical: fields.Features = _of_rows((), "COLUMN...", "For a table: a column of codes, which is a category.")
+    one_hot: fields.Groups = _of_rows((), "A,B,C...", "For a table: 0/1 columns that form one category.")
+    only_up: fields.Features = _of_rows((), "COLUMN...", "For a table: a column that may only rise.")
+    only_down: fields.Features = _of_rows((), "COLUMN...", "For a table: a column that may only fall.")
+    real: fields.Features = _of_rows(
+        (), "COLUMN...", "For a table: a column of whole numbers that may move by any amount; '*' is all."
+    )
+    valid: Text | None = _of_rows(
+        None, "FILE.py:function", "For a table: says of each row of a data frame whether it is possible.", names="code"
     )
     max_tokens: int = _of_data(128, "N", "How many tokens of each text are read. Default: 128.", ge=4, le=2**15)
     test_share: float | None = setting(

@@ -1,7 +1,8 @@
 """All the settings of a run, and the reading of a settings file."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,20 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from rsbench.attacks.context import AttackConfig
+from rsbench.attacks.libraries.own import FROM_PYTHON
 from rsbench.config.fields import Section, Traits, traits_of, with_underscores
 from rsbench.config.sections import AllSections, ExternalModel, ExternalModelConfig, kind_of
 from rsbench.core.choices import Kind
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.grid import by_norm, for_norm, parse_grid
+from rsbench.data.dataset import RowRules
+from rsbench.data.table_files import is_table_file
 from rsbench.models.backbones import check_fits
 from rsbench.models.external.loaders import is_users
 from rsbench.threats import ThreatGrid, find_norm
 
 _MAX_FILE_BYTES = 2**20
+PASSED_RULE = f"{FROM_PYTHON}valid"
 FOR_ONE_MODEL = tuple(name for name in ExternalModel.model_fields if name != "expect_clean")
 ADDED_SECTIONS: list[type[Section]] = []
 """Those that stages declare in their own files."""
@@ -32,6 +37,12 @@ class Settings(AllSections):
     @property
     def attack_config(self) -> AttackConfig:
         return AttackConfig(self.steps, self.queries, self.effort)
+
+    def row_rules(self, valid: Callable[[Any], Any] | None = None) -> RowRules:
+        """``valid`` is the function, if that was passed from Python."""
+        if not valid and self.valid == PASSED_RULE:
+            raise InputError("This run's rule was passed from Python. Give it again as --valid.")
+        return replace(RowRules(**{name: getattr(self, name) for name in vars(RowRules())}), valid=valid or self.valid)
 
     @property
     def option_tables(self) -> dict[str, dict[str, Any]]:
@@ -115,7 +126,7 @@ def check_kind(settings: Settings) -> None:
     kind = settings.kind
     if settings.text and not settings.target:
         raise InputError("--text also needs --target, the column that holds the classes.")
-    lacks_target = not settings.target and settings.data.lower().endswith((".csv", ".tsv", ".gz"))
+    lacks_target = not settings.target and is_table_file(Path(settings.data))
     for name, field in Settings.model_fields.items() if not lacks_target else ():
         if traits_of(field).fits not in (None, kind) and getattr(settings, name) not in (field.default, "none"):
             raise InputError(f"--{name.replace('_', '-')} does not apply to {kind} data. Leave it out.")

@@ -1,4 +1,4 @@
-"""``--bounds`` and ``--fixed``: the domain that the user gives the data."""
+"""The domain of the data: ``--bounds`` and ``--fixed``, and for a table the constraints on its rows."""
 
 import json
 import math
@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from rsbench.core.domain import Domain
-from rsbench.core.errors import InputError, unknown
-from rsbench.data.dataset import HASHED_AT_ONCE, Dataset
+from rsbench.core.errors import InputError
+from rsbench.data.dataset import HASHED_AT_ONCE, Dataset, RowRules
+from rsbench.data.layout import EVERY_COLUMN, Layout
+from rsbench.data.possible_rows import PossibleRows, listed
 
-_LISTED = 10
 
-
-def with_domain(dataset: Dataset, bounds: str | None, fixed: tuple[str, ...]) -> Dataset:
+def with_domain(dataset: Dataset, bounds: str | None, fixed: tuple[str, ...], rules: RowRules) -> Dataset:
     """``bounds`` is the JSON of (low, high). The test samples must lie within them."""
-    if bounds is None and not fixed:
-        return dataset
-    domain, frozen = dataset.domain, _named(dataset, fixed)
+    rows = PossibleRows(dataset, dataset.layout, rules) if dataset.layout else None
+    if not rows and (asked := [name for name, value in vars(rules).items() if value and value != (EVERY_COLUMN,)]):
+        raise InputError(f"--{asked[0].replace('_', '-')} serves the rows of a table, and {dataset.name} is none.")
+    domain, frozen = dataset.domain, rows.features_of(fixed, "--fixed") if rows else _numbered(dataset, fixed)
     if bounds is not None:
-        low, high = (_for_each_feature(np.array(part, float), dataset.shape) for part in json.loads(bounds))
+        low, high = (_limit(np.array(part, float), k, dataset) for k, part in enumerate(json.loads(bounds)))
         if (low > high).any():
             raise InputError(
                 f"--bounds has a lower bound above the upper for {_called(dataset, (low > high).nonzero())}."
@@ -30,29 +31,30 @@ def with_domain(dataset: Dataset, bounds: str | None, fixed: tuple[str, ...]) ->
         _check_inside(dataset, low, high, frozen)
         is_uniform = len(low.unique()) == len(high.unique()) == 1
         domain = Domain(float(low[0]), float(high[0]), (), True) if is_uniform else Domain(low, high, (), True)
-    if len(frozen) == math.prod(dataset.shape):
+    domain = replace(domain, fixed=tuple(sorted(frozen)))
+    note = f"These features never move: {_called(dataset, torch.tensor(domain.fixed))}." if frozen else ""
+    if rows and rows.are_constrained:
+        domain, note = rows.constrained(domain)
+    if frozen and len(domain.fixed) == math.prod(dataset.shape) and not domain.swappable:
         raise InputError("--bounds and --fixed leave no feature that may move.")
-    note = f"These features never move: {_called(dataset, torch.tensor(sorted(frozen)))}." if frozen else ""
-    return replace(
-        dataset, given_domain=replace(domain, fixed=tuple(sorted(frozen))), note=f"{dataset.note} {note}".strip()
+    return (
+        replace(dataset, given_domain=domain, note=f"{dataset.note} {note}".strip()) if domain.recorded() else dataset
     )
 
 
-def _named(dataset: Dataset, fixed: tuple[str, ...]) -> set[int]:
-    """By a table's column names; else by their places, from 0, in the flattened input."""
-    if dataset.features:
-        constant = dataset.scale.constant if dataset.scale else []  # which are left out, and so never move
-        if strange := sorted(set(fixed) - {*dataset.features, *constant}):
-            raise unknown("column in --fixed", strange[0], dataset.features)
-        return {place for place, name in enumerate(dataset.features) if name in fixed}
-    count = math.prod(dataset.shape)
+def _numbered(dataset: Dataset, fixed: tuple[str, ...]) -> set[int]:
+    """By their places, from 0, in the flattened input."""
+    count = math.prod(dataset.shape) if fixed else 0
     if strange := [name for name in fixed if not (name.isdecimal() and int(name) < count)]:
         raise InputError(f"--fixed takes the numbers of features, from 0 to {count - 1}, not {strange[0]!r}.")
     return set(map(int, fixed))
 
 
-def _for_each_feature(values: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+def _limit(values: np.ndarray, side: int, dataset: Dataset) -> Tensor:
     """Flat, in float32 as the data is. A vector may also have a value for each channel, the first axis."""
+    shape, layout = dataset.shape, dataset.layout
+    if layout and not layout.is_number.all():
+        values = _of_numbers(values, side, layout)
     if values.ndim == 1 and len(values) == math.prod(shape):
         values = values.reshape(shape)
     elif values.ndim == 1 and len(values) == shape[0] > 1:
@@ -65,6 +67,19 @@ def _for_each_feature(values: np.ndarray, shape: tuple[int, ...]) -> Tensor:
         raise InputError(
             f"--bounds has {values.size} values for inputs of shape {shape}. Give one pair for all, or one for each."
         ) from error
+
+
+def _of_numbers(values: np.ndarray, side: int, layout: Layout) -> np.ndarray:
+    """[F], from a value for each column or each column of numbers. The other features lie between 0 and 1."""
+    is_number, values = np.array([column.is_number for column in layout.columns]), values.ravel()
+    if len(values) not in (1, is_number.sum(), len(is_number)):
+        raise InputError(
+            f"--bounds has {len(values)} values. Give one pair for all, or one for each of the {is_number.sum()} "
+            f"columns of numbers: {listed([column.name for column in layout.columns if column.is_number])}."
+        )
+    found = np.full(len(layout.features), float(side))
+    found[layout.is_number] = values[is_number] if len(values) == len(is_number) else values
+    return found
 
 
 def _check_inside(dataset: Dataset, low: Tensor, high: Tensor, frozen: set[int]) -> None:
@@ -81,6 +96,6 @@ def _check_inside(dataset: Dataset, low: Tensor, high: Tensor, frozen: set[int])
 
 
 def _called(dataset: Dataset, places: Tensor) -> str:
+    names = dataset.scale.names if dataset.scale else dataset.layout and dataset.layout.features
     found = places.flatten().tolist()
-    names = [repr(dataset.features[k]) if dataset.features else f"feature {k}" for k in found[:_LISTED]]
-    return ", ".join(names) + (f" and {len(found) - _LISTED} more" if len(found) > _LISTED else "")
+    return listed([names[k] for k in found]) if names else listed(found, "feature {}")

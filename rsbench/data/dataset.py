@@ -21,6 +21,7 @@ from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
 from rsbench.data.given_values import GivenValues
+from rsbench.data.layout import Layout
 from rsbench.data.pictures import Decoder, Framing, PixelFormat, decoder_to
 from rsbench.data.scale import FeatureScale
 
@@ -145,7 +146,7 @@ def is_grouped(labels: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class Columns:
-    """What to take from a CSV file."""
+    """What to take from a table's file."""
 
     target: str
     text: str | None = None
@@ -154,6 +155,19 @@ class Columns:
     encoder: str = ""
     max_tokens: int = 0
     keep: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """What the user says of a table's possible rows. These are the settings of the same names."""
+
+    swaps: int = 0
+    one_hot: tuple[tuple[str, ...], ...] = ()
+    categorical: tuple[str, ...] = ()
+    only_up: tuple[str, ...] = ()
+    only_down: tuple[str, ...] = ()
+    real: tuple[str, ...] = ()
+    valid: str | Callable[[Any], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -173,6 +187,7 @@ class View:
     """With these, the values are taken as they were saved."""
     fixed: tuple[str, ...] = ()
     pixels: PixelFormat = field(default_factory=PixelFormat)
+    rules: RowRules = RowRules()
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,11 +204,11 @@ class Dataset:
     note: str = ""
     """What the tables must say of how it was read."""
     encode: Callable[[Path], Split] | None = None
-    """Of a table or texts: makes the rows of another CSV file like its own."""
+    """Of a table or texts: makes the rows of another file like its own."""
     was_unsplit: bool = False
     given_domain: Domain | None = None
-    features: tuple[str, ...] = ()
-    """The names of a table's columns, as the samples have them."""
+    layout: Layout | None = None
+    """Of a table."""
     scale: FeatureScale | None = None
     """Of a table whose ε is a share of each feature's range."""
     given_values: GivenValues | None = None

@@ -137,8 +137,8 @@ def _class_files(root: Path) -> dict[str, list[str]]:
 def refuse_parquet(files: Iterable[str]) -> None:
     if file := next((file for file in files if file.lower().endswith((".parquet", ".arrow"))), None):
         raise InputError(
-            f"rsbench reads no parquet or Arrow files, such as {file}. Save a table as CSV, as by "
-            "pandas.read_parquet(FILE).to_csv(NEW, index=False). For images, save each row of "
+            f"rsbench reads no folder of parquet or Arrow files, such as {file}. For a table, give one .parquet "
+            "file itself as --data. For images, save each row of "
             "datasets.load_dataset(FOLDER) as CLASS/N.png, or pass a DataLoader of them from Python."
         )
 

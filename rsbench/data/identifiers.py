@@ -4,6 +4,7 @@ import logging
 import re
 
 import numpy as np
+import pandas as pd
 
 from rsbench.core.errors import InputError
 
@@ -14,15 +15,20 @@ _FEWEST_ROWS = 20
 _REPEATS = 8  # that chance would bring about; with none, a column is no measurement
 
 
-def without_row_numbers(
-    file: str, names: list[str], values: np.ndarray, keep: tuple[str, ...], for_training: bool
-) -> tuple[list[str], np.ndarray]:
+def without_row_numbers(file: str, frame: pd.DataFrame, keep: tuple[str, ...], for_training: bool) -> pd.DataFrame:
     """Leaves out those whose name and values both say so, and refuses those that might be a feature."""
-    kept = [k for k, name in enumerate(names) if name in keep or _is_feature(file, name, values[:, k], for_training)]
-    return [names[k] for k in kept], values[:, kept]
+    return frame[[name for name in frame if name in keep or _is_feature(file, name, frame[name], for_training)]]
 
 
-def _is_feature(file: str, name: str, values: np.ndarray, for_training: bool) -> bool:
+def _is_feature(file: str, name: str, cells: pd.Series, for_training: bool) -> bool:
+    if not pd.api.types.is_any_real_numeric_dtype(cells):
+        if (for_training or not name) and cells.astype(str).nunique() > max(_FEWEST_ROWS, len(cells) / 2):
+            raise InputError(
+                f"The column {name!r} of {file} has another text in most rows, as an ID or a date has. Leave it out "
+                "with --ignore, or to classify it give --text. If it is a category, name it in --keep."
+            )
+        return True
+    values = cells.to_numpy(float, na_value=np.nan)
     n, steps = len(values), np.diff(values)
     are_distinct = bool((values == values.round()).all()) and len(np.unique(values)) == n
     counts = n >= _FEWEST_ROWS and bool((steps == 1).all())

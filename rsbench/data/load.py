@@ -5,12 +5,12 @@ from pathlib import Path
 
 from rsbench.core.errors import InputError, unknown
 from rsbench.data.bounds import with_domain
-from rsbench.data.csv_reader import csv_name, is_csv, read_csv_file
 from rsbench.data.dataset import Dataset, View
-from rsbench.data.folders import load_folder, refuse_parquet
+from rsbench.data.folders import load_folder
 from rsbench.data.lists import with_classes, with_samples
 from rsbench.data.named import DOWNLOADS, load_digits, load_download
 from rsbench.data.npz import load_npz
+from rsbench.data.table_files import is_table_file, read_table_file, table_name
 from rsbench.data.tables import load_table
 from rsbench.data.text import load_text
 
@@ -20,8 +20,8 @@ NAMES = ("digits", *DOWNLOADS)
 def data_name(source: str) -> str:
     """What tables and the default run folder call the data."""
     path = Path(source)
-    if is_csv(path):
-        return csv_name(path)
+    if is_table_file(path):
+        return table_name(path)
     return path.stem if path.suffix.lower() == ".npz" else path.name
 
 
@@ -30,8 +30,8 @@ def load_dataset(
 ) -> Dataset:
     """``source`` is a name or a path; a name wins over a folder of that name, which is then ``./name``."""
     view = view or View()
-    if view.columns and not is_csv(Path(source)):
-        raise InputError(f"--target names a column of a .csv file, and {Path(source).name} is none. Save it as one.")
+    if view.columns and not is_table_file(Path(source)):
+        raise InputError(f"--target names a column of a .csv, .xlsx or .parquet file, and {Path(source).name} is none.")
     dataset = replace(_as_saved(source, root, for_training, view), pixels=view.pixels)
     if (view.split or view.test_share) and not dataset.was_unsplit:
         raise InputError(
@@ -48,7 +48,7 @@ def load_dataset(
     if view.classes:
         dataset = with_classes(dataset, Path(view.classes))
     dataset = with_samples(dataset, Path(view.samples)) if view.samples else dataset
-    return with_domain(dataset, view.bounds, view.fixed)
+    return with_domain(dataset, view.bounds, view.fixed, view.rules)
 
 
 def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Dataset:
@@ -61,17 +61,18 @@ def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Datase
         return load_folder(path, for_training, view)
     if not path.exists():
         raise unknown("data", source, NAMES, "give the path of an existing .npz or .csv file, or folder")
-    if is_csv(path):
+    if is_table_file(path):
         if not view.columns:
-            listed = ", ".join(read_csv_file(path).cells.columns[:30])
+            listed = ", ".join(read_table_file(path).cells.columns[:30])
             raise InputError(f"Name the column of {path.name} that holds the classes with --target. It has {listed}.")
-        file = read_csv_file(path, view.columns.decimal, 1 + len(view.columns.ignore))
+        file = read_table_file(path, view.columns.decimal, 1 + len(view.columns.ignore))
         return (
             load_text(file, view.columns, view)
             if view.columns.text
             else load_table(file, view.columns, view, for_training)
         )
-    refuse_parquet([source])
     if path.suffix.lower() != ".npz":
-        raise InputError(f"Cannot use {path} as data. Give an .npz or .csv file, or a folder of class folders.")
+        raise InputError(
+            f"Cannot use {path} as data. Give an .npz, .csv, .xlsx or .parquet file, or a folder of class folders."
+        )
     return load_npz(path, bool(view.bounds))

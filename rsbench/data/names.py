@@ -19,6 +19,10 @@ def column_places(present: Sequence[Any], wanted: Sequence[Any], table: str, own
     have, need = [*map(composed, present)], [*map(composed, wanted)]
     if have == need:
         return [*range(len(need))]
+    if sorted(have) != sorted(need) and sorted(underscored := [name.replace(" ", "_") for name in have]) == sorted(
+        need
+    ):
+        have = underscored  # as LightGBM reports them
     if sorted(have) != sorted(need) or len(set(have)) < len(have):
         raise InputError(
             f"{owner} has the columns {_listed(need)}, and {table} has {_listed(have)}. Give the same ones, each "

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError
-from rsbench.data.csv_reader import csv_name, is_csv, read_csv_file
 from rsbench.data.scale import FeatureScale
+from rsbench.data.table_files import is_table_file, read_table_file, table_name
 from rsbench.data.tables import feature_names, features_of
 
 DIABETES = "diabetes"
@@ -61,9 +62,11 @@ def load_regression(
 ) -> RegressionTable:
     if source == DIABETES:
         return _diabetes(bool(target or ignore))
-    if not is_csv(path := Path(source)):
-        raise InputError(f"regress takes a .csv file, or {DIABETES}, and {path.name} is neither.")
-    file = read_csv_file(path, decimal, 1 + len(ignore))
+    if not is_table_file(path := Path(source)):
+        raise InputError(
+            f"regress takes a .csv, .xlsx or .parquet file, or {DIABETES}, and {path.name} is none of those."
+        )
+    file = read_table_file(path, decimal, 1 + len(ignore))
     if not target:
         raise InputError(f"Name the column to predict with --target. {path.name} has {', '.join([*file.cells][:30])}.")
     target = file.name_of(target, "--target")
@@ -78,7 +81,8 @@ def load_regression(
         raise InputError(f"{path.name} has {len(values)} rows, and regress needs at least {MIN_ROWS}.")
     if not np.ptp(values[:, 0]):
         raise InputError(f"The target {target!r} is constant: every row has {cells.iloc[0]}. Check --target.")
-    return RegressionTable(csv_name(path), *features_of(file, names, values[:, 1:], keep, True), values[:, 0])
+    frame = features_of(file, pd.DataFrame(values[:, 1:], columns=names), keep, True)
+    return RegressionTable(table_name(path), [*frame], frame.to_numpy(), values[:, 0])
 
 
 def _diabetes(names_columns: bool) -> RegressionTable:

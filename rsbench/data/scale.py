@@ -13,18 +13,17 @@ class FeatureScale:
     """Maps each feature's training range to [0, 1]. A constant one has none, so neither models nor attacks get it."""
 
     def __init__(self, names: list[str], training: np.ndarray, file: str) -> None:
-        self._varies = np.ptp(training, axis=0) > 0
-        if not self._varies.any():
+        self.varies = np.ptp(training, axis=0) > 0
+        if not self.varies.any():
             raise InputError(f"Every feature of {file} is constant in the training rows.")
-        self.names, self.constant = (np.array(names)[kept].tolist() for kept in (self._varies, ~self._varies))
-        self._low, self._span = training.min(0)[self._varies], np.ptp(training, axis=0)[self._varies]
-        self.columns = names
+        self.names, self.constant = (np.array(names)[kept].tolist() for kept in (self.varies, ~self.varies))
+        self._low, self._span = training.min(0)[self.varies], np.ptp(training, axis=0)[self.varies]
         self.record = tuple(training.min(0).tolist()), tuple(np.ptp(training, axis=0).tolist())
         """Every column's least value and range."""
 
     def __call__(self, rows: np.ndarray, file: str) -> Tensor:
         """From all columns, or only those of ``names``, to [n, 1, 1, len(names)]."""
-        rows = ((rows if rows.shape[1] == len(self.names) else rows[:, self._varies]) - self._low) / self._span
+        rows = ((rows if rows.shape[1] == len(self.names) else rows[:, self.varies]) - self._low) / self._span
         if (far := ~(np.abs(rows) <= _FARTHEST).all(0)).any():
             raise InputError(
                 f"{file}: {self.names[far.argmax()]!r} has a value a million training ranges away. Mend it."

@@ -1,6 +1,6 @@
-"""A table of numbers as a `Dataset`. A row is [1, 1, features], each scaled so that its training range is [0, 1].
+"""A table's file as a `Dataset`. A row is [1, 1, features], each scaled so that its training range is [0, 1].
 
-With bounds, it is [features], as in the file.
+With bounds, it is [features], in the file's units.
 """
 
 import logging
@@ -8,21 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
+from rsbench.core.choices import Kind
 from rsbench.core.errors import InputError
 from rsbench.data.arrays import checked_values
-from rsbench.data.csv_reader import MAX_FEATURES, CsvFile, csv_name, read_csv_file
-from rsbench.data.dataset import Columns, Dataset, Split, View, without_labels
+from rsbench.data.dataset import Columns, Dataset, Split, View, rows_of, without_labels
 from rsbench.data.given_values import GivenValues
 from rsbench.data.identifiers import without_row_numbers
+from rsbench.data.layout import MAX_FEATURES, Layout
 from rsbench.data.scale import FeatureScale
+from rsbench.data.table_files import TableFile, read_table_file, table_name
 
 log = logging.getLogger(__name__)
 _MANY_COPIES = 0.05  # of the rows
 
 
-def feature_names(file: CsvFile, target: str, ignore: tuple[str, ...]) -> list[str]:
+def feature_names(file: TableFile, target: str, ignore: tuple[str, ...]) -> list[str]:
     left_out = {target, *(file.name_of(name, "--ignore") for name in ignore)}
     names = [name for name in file.cells if name not in left_out]
     if not 0 < len(names) <= MAX_FEATURES:
@@ -30,53 +33,49 @@ def feature_names(file: CsvFile, target: str, ignore: tuple[str, ...]) -> list[s
     return names
 
 
-def features_of(
-    file: CsvFile, names: list[str], values: np.ndarray, keep: tuple[str, ...], for_training: bool
-) -> tuple[list[str], np.ndarray]:
+def features_of(file: TableFile, frame: pd.DataFrame, keep: tuple[str, ...], for_training: bool) -> pd.DataFrame:
     kept = tuple(file.name_of(name, "--keep") for name in keep)
-    return without_row_numbers(file.path.name, names, values, kept, for_training)
+    return without_row_numbers(file.path.name, frame, kept, for_training)
 
 
-def load_table(file: CsvFile, columns: Columns, view: View, for_training: bool) -> Dataset:
+def load_table(file: TableFile, columns: Columns, view: View, for_training: bool) -> Dataset:
     """If nothing is trained and no split is asked for, every row is a test row, and the ranges are of them all."""
-    target = file.name_of(columns.target, "--target")
+    target, rules = file.name_of(columns.target, "--target"), view.rules
     labels, class_names = file.labels(target)
-    names = feature_names(file, target, columns.ignore)
-    names, values = features_of(file, names, file.table(names), columns.keep, for_training)
+    frame = file.frame(feature_names(file, target, columns.ignore), categorical=rules.categorical)
+    frame = features_of(file, frame, columns.keep, for_training)
+    layout = Layout.of([frame], rules.real, rules.categorical)
+    values = layout.expanded(numbers := layout.numbers(frame))
 
-    everything = Split(np.arange(len(labels)), labels, lambda rows: inputs[rows], given=values.__getitem__).shuffled()
-    dataset = Dataset(csv_name(file.path), everything, declared_classes=class_names, kind="table", assumes_order=True)
+    everything = Split(np.arange(len(labels)), labels, lambda rows: inputs[rows], given=rows_of(layout.frame(numbers)))
+    everything = everything.shuffled()
+    dataset = Dataset(table_name(file.path), everything, declared_classes=class_names, kind="table", assumes_order=True)
     if for_training or view.split or view.test_share:
         dataset = _with_copies_together(dataset.with_test_held_out(view), everything, values, labels.numpy())
-    scale = None if view.bounds else FeatureScale(names, values[(dataset.train or everything).index], file.path.name)
+    training = (dataset.train or everything).index
+    # A value that only test rows have keeps its feature, so that a user's model still gets it.
+    extremes = np.where(layout.is_number, values[training[0]], [[0], [1]])
+    scale = None if view.bounds else FeatureScale(layout.features, np.r_[values[training], extremes], file.path.name)
     if scale and scale.constant:
         log.info("Constant in training, so left out: %s.", ", ".join(scale.constant))
-    features, convert = (scale.names, scale) if scale else (names, checked_values)
 
-    def encode(file: Path) -> Split:
-        other = read_csv_file(file, columns.decimal)
-        wanted = [name for name in names if name in features or name in other.cells]
-        table = other.table([other.name_of(name, "the data") for name in wanted])
-        rows = np.tile(
-            values[(dataset.train or everything).index[0]], (len(table), 1)
-        )  # for a constant one that it lacks
-        rows[:, [*map(names.index, wanted)]] = table
-        return without_labels(stored(rows, file.name), rows)
+    def encode(path: Path) -> Split:
+        other, constant = read_table_file(path, columns.decimal), scale.constant if scale else ()
+        wanted = [other.name_of(name, "the data") for name in frame if name not in constant or name in other.cells]
+        rows = other.frame(wanted, layout.with_words)
+        rows = rows.assign(**{name: frame[name].iloc[training[0]] for name in frame if name not in wanted})
+        own = layout.numbers(rows[layout.names], path.name)
+        return without_labels(stored(layout.expanded(own), path.name), layout.frame(own))
 
     def stored(rows: np.ndarray, file: str) -> Tensor:
-        given.add(converted := convert(rows, file), rows[:, [*map(names.index, features)]])
+        converted = scale(rows, file) if scale else checked_values(rows, file)
+        given.add(converted, rows[:, scale.varies] if scale else rows)
         return converted
 
     given = GivenValues()
     inputs = stored(values, file.path.name)
-    return replace(
-        dataset,
-        encode=encode,
-        features=tuple(features),
-        scale=scale,
-        kind="table" if scale else "array",
-        given_values=given,
-    )
+    kind: Kind = "table" if scale else "array"
+    return replace(dataset, encode=encode, layout=layout, scale=scale, kind=kind, given_values=given)
 
 
 def _with_copies_together(dataset: Dataset, everything: Split, values: np.ndarray, labels: np.ndarray) -> Dataset:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError, import_extra, summary
-from rsbench.data.csv_reader import CsvFile, csv_name, read_csv_file
 from rsbench.data.dataset import Columns, Dataset, Split, View, without_labels
+from rsbench.data.table_files import TableFile, read_table_file, table_name
 
 log = logging.getLogger(__name__)
 PADDING = -1
@@ -39,7 +39,7 @@ def from_hub(kind: str, name: str, **arguments: Any) -> Any:
             hub.enable_progress_bar()
 
 
-def load_text(file: CsvFile, columns: Columns, view: View) -> Dataset:
+def load_text(file: TableFile, columns: Columns, view: View) -> Dataset:
     """A text that comes again is dropped before the split, or the test would hold training texts."""
     target, column = file.name_of(columns.target, "--target"), file.name_of(str(columns.text), "--text")
     if target == column:
@@ -53,7 +53,7 @@ def load_text(file: CsvFile, columns: Columns, view: View) -> Dataset:
         raise InputError(f"hf:{columns.encoder} reads at most {most} tokens. Lower --max-tokens.")
 
     def encode(file: Path) -> Split:
-        other = read_csv_file(file)
+        other = read_table_file(file)
         name = other.cells.columns[0] if other.cells.shape[1] == 1 else other.name_of(column, "--text")
         return without_labels(_tokens(tokenizer, _texts(other, name), columns.max_tokens))
 
@@ -64,12 +64,12 @@ def load_text(file: CsvFile, columns: Columns, view: View) -> Dataset:
     if again := len(tokens) - len(firsts):
         log.info("%d texts of %s repeat earlier ones as far as they are read, and are dropped.", again, file.path.name)
     everything = Split(np.arange(len(labels)), labels, lambda rows: tokens[rows])[firsts]
-    name = csv_name(file.path)
+    name = table_name(file.path)
     dataset = Dataset(name, everything.shuffled(), declared_classes=class_names, kind="text", encode=encode)
     return dataset.with_test_held_out(view)
 
 
-def _texts(file: CsvFile, column: str) -> pd.Series:
+def _texts(file: TableFile, column: str) -> pd.Series:
     return file.filled(column).str.split().str.join(" ")
 
 

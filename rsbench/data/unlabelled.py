@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rsbench.core.errors import InputError
-from rsbench.data.csv_reader import is_csv
 from rsbench.data.dataset import Dataset, Split, View, as_pixels, without_labels
 from rsbench.data.folders import loose_images
 from rsbench.data.load import data_name, load_dataset
 from rsbench.data.npz import load_npz, unlabelled_npz
+from rsbench.data.table_files import is_table_file
 
 STAND_IN = "stand-in-letters"
 _LETTERS = sorted(set(string.ascii_uppercase) - set("BDGIJLOQSTZ"))  # those left out pass for digits
@@ -32,8 +32,8 @@ class OODSet:
 def load_ood(source: str, root: Path, like: Dataset, cache: Path | None = None, for_training: bool = False) -> OODSet:
     """A name, a file or a folder, with or without labels. Of splits, the test split is taken unless it is to train."""
     path, shape = Path(source), like.shape
-    if is_csv(path) != bool(like.encode):
-        wanted = "a .csv file with the same columns" if like.encode else "images"
+    if is_table_file(path) != bool(like.encode):
+        wanted = "a table with the same columns" if like.encode else "images"
         raise InputError(f"{path.name} is not of the same kind as {like.name}. Give {wanted}.")
     if like.encode:
         return OODSet(data_name(source), like.encode(path))

@@ -129,6 +129,7 @@ def spec_of(
         is_array=dataset.kind != "image" or None,
         scale=dataset.scale.record if dataset.scale else None,
         given=dataset.given_values,
+        layout=dataset.layout,
         reject_class=own.reject_class,
         reject_above=own.reject_above,
         reject_by=score_name(scores[0]) if scores and own.reject_above is not None else None,

@@ -1,9 +1,10 @@
 """The inputs that are passed from Python, as splits; and the way back, for adversarial examples."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from torch import Tensor
 from rsbench.config.settings import Settings
 from rsbench.core.errors import InputError
 from rsbench.data.arrays import are_channels_last, checked_inputs, checked_labels
-from rsbench.data.dataset import Split, shuffled_if_grouped, without_labels
+from rsbench.data.dataset import RowRules, Split, shuffled_if_grouped, without_labels
 from rsbench.data.given_values import GivenValues, may_be_rounded
+from rsbench.data.layout import Layout
 from rsbench.data.loaders import is_loader, spooled, with_every_sample
 from rsbench.data.names import class_places, column_places
+from rsbench.data.units import OwnUnits
 from rsbench.report.results import Examples
 
 _ROUNDING = 1e-3  # of a pixel that was standardised, perhaps in half precision
@@ -30,6 +33,10 @@ def as_array(values: Any) -> np.ndarray:
     if isinstance(values, pd.DataFrame) and _is_numeric(values):
         return values.to_numpy(np.float32 if (values.dtypes == np.float32).all() else float)
     return np.asarray(values)
+
+
+def _as_frame(rows: Any) -> pd.DataFrame:
+    return rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(as_array(rows)).infer_objects()
 
 
 def _is_numeric(table: pd.DataFrame) -> bool:
@@ -45,6 +52,7 @@ class Given:
     columns: Sequence[Any]
     """Those of the test samples, else of an estimator. Every other data frame is matched to them."""
     cleanup: ExitStack
+    layout: Layout | None = None
     values: GivenValues | None = None
     channels_last: bool | None = None
     """These two are decided by the test samples, which come first."""
@@ -52,6 +60,26 @@ class Given:
     def __post_init__(self) -> None:
         if self.is_standardised and (self.settings.bounds or not (self.settings.mean or self.settings.std)):
             raise InputError("standardised=True takes images, with the --mean and --std that were applied to them.")
+
+    def read_layout(self, x: Any, others: Mapping[str, Any], rules: RowRules) -> None:
+        """A data frame is a table. So is an array of rows if it has other cells than floats, or if rules are given."""
+        is_named = isinstance(x, pd.DataFrame)
+        if not is_named:
+            rows = np.empty(0) if is_loader(x) else as_array(x)
+            is_table = rows.ndim == 2 and (rules != RowRules() or rows.dtype.kind != "f" or np.isnan(rows).any())
+            if not is_table or self.is_standardised:
+                return
+        tables = [x, *(self._in_order(one, name) for name, one in others.items() if not is_loader(one))]
+        frames = [_as_frame(one) for one in tables if np.ndim(one) == 2 and np.shape(one)[1] == np.shape(x)[1]]
+        floats = [] if is_named else [str(name) for name, cells in frames[0].items() if cells.dtype.kind == "f"]
+        self.layout = Layout.of(frames, (*rules.real, *floats), rules.categorical, is_named)
+
+    def _values(self, x: Any, name: str) -> np.ndarray:
+        if not self.layout or self.layout.is_plain:
+            return as_array(x)
+        if np.ndim(x) != 2 or np.shape(x)[1] != len(self.layout.columns):
+            raise InputError(f"{name} has shape {np.shape(x)}, and the test data {len(self.layout.columns)} columns.")
+        return self.layout.expanded(self.layout.numbers(_as_frame(x), name))
 
     def _standard(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         found = self.settings.mean or (0,), self.settings.std or (1,)
@@ -67,7 +95,7 @@ class Given:
 
     def _inputs(self, x: Any, name: str, is_batch: bool) -> Tensor:
         """A loader's values are kept only for an estimator, since memory must not grow with it."""
-        values, has_bounds = as_array(x), bool(self.settings.bounds)
+        values, has_bounds = self._values(x, name), bool(self.settings.bounds)
         are_images = values.ndim == 4 and not has_bounds
         if self.channels_last is None:
             self.channels_last = are_images and not self.settings.fixed and are_channels_last(values.shape)
@@ -137,10 +165,20 @@ class Given:
     def _folder(self) -> Path:
         return Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
 
-    def like(self, x: Any, found: Examples, index: np.ndarray) -> Examples:
-        """In the terms and order of ``x``, with its own values where nothing moved. Bytes become floats in [0, 1]."""
+    def like(self, x: Any, found: Examples, index: np.ndarray, takes_tensors: bool) -> Examples:
+        """In the terms and order of ``x``, with its own values where nothing moved. Bytes become floats in [0, 1].
+
+        A data frame stays one, unless it holds only real numbers and the model ``takes_tensors``.
+        """
+        layout, order = self.layout, index.argsort()
+        if layout and (not layout.is_plain or (layout.is_named and not takes_tensors)):
+            units, own = OwnUnits(None, self.values, layout), _as_frame(x).iloc[index[order]]
+            kept = torch.from_numpy(layout.numbers(own))
+            clean, points = (units(part[order], torch.float64).double() for part in (found.clean, found.points))
+            as_given = partial(_as_table, layout, own.index) if layout.is_named or layout.with_words else None
+            points = kept.where(points == clean, points)
+            return Examples(kept, points, found.eps[order], found.attacks[order], found.missing, as_given)
         own = x.detach() if isinstance(x, Tensor) else torch.tensor(np.ascontiguousarray(as_array(x)))
-        order = index.argsort()
         own, clean, points = own[index[order]], found.clean[order], found.points[order]
         moved = points != clean
         if self.is_standardised:
@@ -152,3 +190,7 @@ class Given:
         kept = kept.to(own.device, copy=True)
         points = torch.where(moved.to(own.device), points.to(kept), kept)
         return Examples(kept, points, found.eps[order], found.attacks[order], found.missing)
+
+
+def _as_table(layout: Layout, index: pd.Index, numbers: Tensor) -> Any:
+    return layout.frame(numbers).set_axis(index) if layout.is_named else layout.rows(numbers)

@@ -90,9 +90,8 @@ def from_module(
     name: str, module: nn.Module, spec: ModelSpec, source: str, dataset: Dataset, device: torch.device
 ) -> ModelHandle:
     if isinstance(module, FromEstimator):
-        module.take_columns(dataset.scale.columns if dataset.scale else dataset.features)
         source += code_digest(module.own_predict or module.function)  # its threshold shows in no probability
-    seen = examine(module, spec, probe_images(dataset, device), dataset.n_classes)
+    seen = examine(module, spec, probe_images(dataset, device), dataset.n_classes, dataset.domain)
     if seen.model.n_classes == IMAGENET_CLASSES:
         dataset = in_imagenet_order(dataset)
     rejects = seen.model.reject_rule and seen.model.reject_rule.reject_class

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.libraries.own import FROM_PYTHON
-from rsbench.config.settings import Settings
+from rsbench.config.settings import PASSED_RULE, Settings
 from rsbench.core.compute import batcher_for, device_of, resolve_device
 from rsbench.core.deadline import QueryBudget
 from rsbench.core.errors import InputError, summary, unknown
@@ -58,7 +58,13 @@ class Passed:
         is_in_memory = isinstance(ood, Tensor | np.ndarray | pd.DataFrame | Mapping) or is_loader(ood)
         ood = keywords.pop("ood") if is_in_memory else {}
         self.ood = ood if isinstance(ood, Mapping) else {"ood": ood}
+        self.valid = keywords["valid"] if callable(keywords.get("valid")) else None
+        keywords |= {"valid": PASSED_RULE} if self.valid else {}
         self.objects, self.device = _objects(keywords), _device(self.module, x, self.own["device"])
+
+    @property
+    def takes_tensors(self) -> bool:
+        return not isinstance(self.module, FromFunction) or self.module.form == "tensor"
 
     @contextlib.contextmanager
     def opened(self, settings: Settings, command: str, budget: QueryBudget | None = None) -> Iterator[InMemory]:
@@ -98,21 +104,22 @@ class Passed:
                 limit = _fitted_limit(settings, handle, by, self.device)
                 calls, handle = handle.calls, enter(self.name, module, replace(spec, reject_by=by, reject_above=limit))
                 handle.calls.forwards += calls.forwards
-            other, bare = self.own["surrogate"], ModelSpec(is_array=spec.is_array, given=spec.given)
+            other, bare = self.own["surrogate"], ModelSpec(is_array=spec.is_array, given=spec.given, layout=spec.layout)
             surrogate = None if other is None else enter("the surrogate", as_module(other), bare)
             yield InMemory(handle, surrogate, ood, self.device, given, command == "attack" and not is_loader(x))
 
     def _dataset(self, given: Given) -> Dataset:
-        settings, x = given.settings, self.x
+        settings, x, rules = given.settings, self.x, given.settings.row_rules(self.valid)
+        pairs = {role: self.own[role] for role in ("train", "validation") if isinstance(self.own[role], tuple | list)}
+        given.read_layout(x, {f"{role}[0]": pair[0] for role, pair in pairs.items() if pair} | dict(self.ood), rules)
         test = given.split("test", x if is_loader(x) else (x, self.y), settings.limit)
         train, validation = (
             None if self.own[role] is None else given.split(role, self.own[role]) for role in ("train", "validation")
         )
         dataset = Dataset("tensors", test, train, validation, tuple(map(str, given.classes)) or None)
         dataset = replace(dataset, kind="array") if settings.bounds or len(dataset.shape) != 3 else dataset
-        columns = tuple(map(str, x.columns)) if isinstance(x, pd.DataFrame) else ()
-        dataset = replace(dataset, features=columns, given_values=given.values)
-        return with_domain(dataset, settings.bounds, settings.fixed)
+        dataset = replace(dataset, layout=given.layout, given_values=given.values)
+        return with_domain(dataset, settings.bounds, settings.fixed, rules)
 
 
 def _objects(settings: dict[str, Any]) -> dict[str, Any]:

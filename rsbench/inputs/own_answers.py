@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from rsbench.models.external.adapters import FromEstimator
 from rsbench.models.external.wrapper import Wrapped
 
 _FEW = 256
-_BY_ESTIMATOR = "rsbench gives it floats. If it needs columns of other types, convert them in its first step."
+_BY_ESTIMATOR = "If it needs columns of particular types, give a data frame with those types."
 _BY_ROUNDING = (
     "Attacks work in float32, which cannot tell some of these values apart; and for a file without --bounds, on "
     "shares of each column's range, which a constant column lacks. Centre such a column, or give --bounds."
@@ -87,11 +88,14 @@ def _answers(model: Wrapped, x: Tensor) -> Tensor:
 
 def _tensor(given: Any, model: Wrapped, x: Tensor) -> Tensor:
     dtype = torch.promote_types(model.input_dtype, torch.float32)
+    layout = model.adapter.units.layout
+    given = layout.numbers(pd.DataFrame(given)) if layout and not layout.is_plain else given
     return torch.tensor(np.asarray(given, np.float64)).to(dtype).to(x.device)
 
 
 def _is_exact(model: Wrapped, x: Tensor, given: Any) -> bool:
-    return torch.equal(model.adapter.units(x, model.input_dtype).flatten(1), _tensor(given, model, x).flatten(1))
+    ours, theirs = model.adapter.units(x, model.input_dtype).flatten(1), _tensor(given, model, x).flatten(1)
+    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
 
 
 def _estimated(model: Any, given: Any) -> Tensor:

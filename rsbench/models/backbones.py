@@ -15,6 +15,7 @@ from rsbench.models.encoder import Encoder
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 NAMES = ("small-cnn", "strided-cnn", "tiny-cifar", "fast-cifar", *RESNETS, "mlp")
+_LEAST_BINARY_STD = 0.25
 TEXT_ENCODER = "hf:google/bert_uncased_L-2_H-128_A-2"
 
 
@@ -107,6 +108,8 @@ class Backbone(nn.Module):
             return
         shape = self.standardise.mean.shape
         std, mean = torch.std_mean(x, dim=(0, 2, 3) if shape[2] == 1 else (0, 2))
+        if shape[2] > 1:  # or a category's rare value would be a huge input
+            std = std.where(((x != 0) & (x != 1)).any(0).any(1), std.clamp_min(_LEAST_BINARY_STD))
         self.standardise.mean.copy_(mean.view(shape))
         self.standardise.std.copy_(std.clamp_min(1 / 255).view(shape))
 

@@ -115,7 +115,8 @@ class Context(Workspace):
     def _viewed(self, view: View) -> Dataset:
         if view not in self._views:
             source, root = self.settings.data, Path(self.settings.data_root)
-            self._views[view] = load_dataset(source, root, self.trains, replace(view, cache=self.cache))
+            rules = self.settings.row_rules(self.command.request.valid)
+            self._views[view] = load_dataset(source, root, self.trains, replace(view, cache=self.cache, rules=rules))
         return self._views[view]
 
     @cached_property
@@ -197,7 +198,9 @@ class Context(Workspace):
             n, size = int(min(self.needs.samples, len(model.dataset.test))), self.settings.shard_size
             test = model.dataset.test[: n : -(-n // (self.command.most_checked or n))]
             deployed = DeployedModel(model.load(), 1, self.batcher)
-            behaviour, answers = identity.behaviour_of(model.examined[1], deployed, test, self.device)
+            behaviour, answers = identity.behaviour_of(
+                model.examined[1], deployed, test, model.dataset.domain, self.device
+            )
             shards = [self.test_part(model.dataset, start, min(start + size, n)) for start in range(0, n, size)]
             is_new = len(test) == n and identity.contradicts(self.store, model.key, shards, answers)
             key = known_keys[name] = identity.identify(self.store, namespace, behaviour, None if is_new else model.key)

@@ -45,5 +45,5 @@ def run_in_memory(name: str, model: Any, x: Any, y: Any, eps: Any, /, out: Any =
             runner = stage.runner(*slot)  # type: ignore[attr-defined]
             grid, clean = replace(runner.grid, domain=runner.dataset.domain), as_pixels(runner.test.images())
             examples = gathered(context.store, runner.listed(), context.settings.norm, grid, clean)
-            found[slot] = given.given.like(x, examples, runner.test.index)
+            found[slot] = given.given.like(x, examples, runner.test.index, passed.takes_tensors)
         return replace(result, examples=found.__getitem__) if found else result

@@ -112,8 +112,8 @@ class Stage(ABC):
         data = {"name": dataset.name, "shape": dataset.shape, "classes": dataset.n_classes}
         data |= {"kind": dataset.kind} if dataset.kind != "image" else {}
         data |= {"domain": domain} if (domain := dataset.domain.recorded()) else {}
-        data |= {"features": dataset.features} if dataset.features else {}
-        data |= {"scale": dataset.scale.record, "features": dataset.scale.columns} if dataset.scale else {}
+        data |= {"features": layout.features, "layout": layout.recorded()} if (layout := dataset.layout) else {}
+        data |= {"scale": dataset.scale.record} if dataset.scale else {}
         data |= {"images": dataset.decoder.framing.words} if dataset.decoder else {}
         if context.trains:
             data |= {"train": context.checkpoints.train.fingerprint, "train_samples": len(context.checkpoints.train)}

@@ -51,6 +51,10 @@ class Examples:
     attacks: np.ndarray
     missing: int
     """The breaks whose example was not kept."""
+    as_table: Callable[[Tensor], Any] | None = None
+
+    def as_given(self, points: Tensor) -> Any:
+        return self.as_table(points) if self.as_table else points
 
     def at(self, eps: float | None) -> Tensor:
         if self.missing:
@@ -97,8 +101,8 @@ class Results:
         """The worst case at the largest ε, as a fraction. Of several models it is the lowest; see `worst_case`."""
         return float(self.worst_case.min())
 
-    def adversarial(self, eps: Any = None, model: str | None = None, seed: int | None = None) -> Tensor:
-        """A tensor like the inputs, in their order: each one's example within ``eps``, or itself if none was found."""
+    def adversarial(self, eps: Any = None, model: str | None = None, seed: int | None = None) -> Any:
+        """A tensor or data frame like the inputs, in their order: each one's example within ``eps``, else itself."""
         seeds = self.clean.groupby("model")["seed"].agg(list)
         if model is None and len(seeds) > 1:
             raise InputError(f"Say whose examples, with model= one of {', '.join(seeds.index)}.")
@@ -109,7 +113,7 @@ class Results:
         if self.examples is None:
             raise InputError("The examples were not kept. Attack with save_adversarial=True and out=...")
         found = self.examples((model, seeds[model][0] if seed is None else seed))
-        return found.at(float(parse_eps(eps)) if isinstance(eps, str) else eps and float(eps))
+        return found.as_given(found.at(float(parse_eps(eps)) if isinstance(eps, str) else eps and float(eps)))
 
     def plot(self, path: str | Path | None = None) -> "Figure":
         """The worst case against ε, as a matplotlib figure. With a ``path``, it is saved there too."""

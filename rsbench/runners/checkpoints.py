@@ -189,6 +189,7 @@ class CheckpointCache:
             **self._start,
             **({"parts": parts} if parts else {}),
             **({"validation": self.validation.fingerprint} if parts or kind.methods else {}),
+            **({"domain": domain} if kind.methods and (domain := self.dataset.domain.recorded()) else {}),
             **({"outliers": outliers.fingerprint} if (outliers := self._outliers_of(kind)) else {}),
         }
 

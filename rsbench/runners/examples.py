@@ -11,7 +11,8 @@ from torch import Tensor
 from rsbench.core.errors import InputError
 from rsbench.data.dataset import as_pixels
 from rsbench.data.given_values import GivenValues
-from rsbench.models.external.units import OwnUnits
+from rsbench.data.layout import Layout
+from rsbench.data.units import OwnUnits
 from rsbench.report.results import Examples
 from rsbench.runners.breaks import broken_at, grid_of, under_any_norm
 from rsbench.storage import keys, migrations
@@ -74,7 +75,11 @@ def saved_with_labels(out: Path, slot: tuple[str, int]) -> tuple[Examples, dict[
     clean, labels = torch.cat([as_pixels(one["images"]) for one in parts]), torch.cat([one["labels"] for one in parts])
     found = gathered(store, models[slot], stage["settings"]["norm"], grid_of(stage, stage["eps"]), clean)
     index = np.concatenate([shard["index"] for shard in shards])
-    order, units = index.argsort(), OwnUnits(stage["data"].get("scale"), given_values(store, stage, models[slot]))
-    inputs = units(found.clean[order], torch.float32), units(found.points[order], torch.float32)
+    order, layout = index.argsort(), Layout.from_record(stage["data"])
+    units = OwnUnits(stage["data"].get("scale"), given_values(store, stage, models[slot]), layout)
+    dtype = torch.float32 if not layout or layout.is_plain else torch.float64
+    inputs = units(found.clean[order], dtype), units(found.points[order], dtype)
     about = {"y_test": labels.numpy()[order], "index": index[order]}
-    return Examples(*inputs, found.eps[order], found.attacks[order], found.missing), about
+    return Examples(
+        *inputs, found.eps[order], found.attacks[order], found.missing, layout.rows if layout else None
+    ), about

@@ -15,6 +15,7 @@ from torch import Tensor
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.core.classifier import decide
 from rsbench.core.digest import digest
+from rsbench.core.domain import Domain
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Split, as_pixels
 from rsbench.models.external.examine import Examined
@@ -47,18 +48,24 @@ def _sketch(names: list[object], values: Tensor, rounding: float) -> Behaviour:
     return Behaviour(inputs, outputs, rounding * lengths.clamp_min(lengths.median()))
 
 
-def behaviour_of(seen: Examined, model: DeployedModel, test: Split, device: torch.device) -> tuple[Behaviour, Tensor]:
+def behaviour_of(
+    seen: Examined, model: DeployedModel, test: Split, domain: Domain, device: torch.device
+) -> tuple[Behaviour, Tensor]:
     """And the model's answers. A few samples are also perturbed, since a defence may leave clean ones alone."""
     rounding = _ROUNDING.get(getattr(seen.model, "input_dtype", torch.float32), 1e-4)
     parts = [
-        _sketch([name], values.flatten()[None], rounding * _OF_GRADIENTS ** (name == "gradient"))
+        _sketch(
+            [[name, seen.probed] if seen.probed else name],
+            values.flatten()[None],
+            rounding * _OF_GRADIENTS ** (name == "gradient"),
+        )
         for name, values in seen.probes.items()
     ]
     answers, once = [], replace(model, draws=1)
     for start in range(0, len(test), _AT_ONCE):
         x = as_pixels(test[start : start + _AT_ONCE].images())
-        noise = torch.rand(x.shape[1:], generator=make_generator("sketch")) - 0.5
-        inputs = torch.cat([x, (x[: _PERTURBED * (not start)] + noise / 16).clamp(0, 1)])
+        noise = torch.rand(x.shape[1:], generator=make_generator("sketch"))
+        inputs = x if start else torch.cat([x, domain.nearby(x[:_PERTURBED], noise)])
         (raw,) = model.batcher.map(lambda part: (once.outputs(part.to(device)),), inputs)
         parts.append(_sketch([*inputs], seen.model.class_scores(raw), rounding))
         answers.append(decide(seen.model.log_probs(raw[: len(x)])).cpu())

@@ -13,7 +13,8 @@ from rsbench.attacks.attack import Attack, result_of
 from rsbench.attacks.counter import QueryCounter
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.judge import Judge
-from rsbench.certification.prover import METHODS, Prover
+from rsbench.certification.choice import prover_for
+from rsbench.certification.prover import METHODS
 from rsbench.certification.smoothing import Smoothed
 from rsbench.core.digest import digest
 from rsbench.core.progress import progress_bar
@@ -57,8 +58,8 @@ def _of_each_sample(
 
 def prove(runner: AttackRunner, seconds: float) -> None:
     """At every ε that is neither broken nor proved. `AttackRunner.read` gives the outcome."""
-    prover = Prover(runner.deployed.model, probe_images(runner.dataset, runner.workspace.device)[:1])
-    _discard_unless_of(runner, prover.graph.key)
+    prover = prover_for(runner.deployed.model, runner.test, runner.positive, runner.workspace.device)
+    _discard_unless_of(runner, prover.key)
     known, grid, eps = runner.read([]), runner.positive, np.array(runner.positive.eps, float)
     starts, stops = (eps <= known.proved[:, None]).sum(1), (eps < known.ledger.eps[:, None]).sum(1)
     if left := int((starts < stops).sum()):
@@ -75,7 +76,7 @@ def prove(runner: AttackRunner, seconds: float) -> None:
         return (eps[proof.level], METHODS.index(proof.method)) if proof.method else (0, 0)
 
     _of_each_sample(
-        runner, runner.settings.norm, keys.proofs(grid, seconds), ("proved", "method"), work, graph=prover.graph.key
+        runner, runner.settings.norm, keys.proofs(grid, seconds), ("proved", "method"), work, graph=prover.key
     )
 
 
@@ -88,7 +89,9 @@ def _discard_unless_of(runner: AttackRunner, graph: str) -> None:
 
 
 def _submit(judge: Judge, point: Tensor, level: int) -> bool:
-    point = judge.grid.around(judge.x, level).project(point.to(judge.x.dtype).to(judge.x.device))
+    point = point.to(judge.x.dtype).to(judge.x.device)
+    if not judge.grid.contains(point, judge.x, level).all():
+        point = judge.grid.around(judge.x, level).project(point)
     return bool(judge.submit(judge.labels.new_zeros(1), point, judge.labels.new_tensor([level])).all())
 
 

@@ -11,14 +11,13 @@ import numpy as np
 
 from rsbench.attacks.ledger import Record
 from rsbench.attacks.registry import ATTACKS
-from rsbench.certification.prover import METHODS, Prover
-from rsbench.certification.region import ORDERS
+from rsbench.certification.choice import prover_for
+from rsbench.certification.prover import METHODS
 from rsbench.certification.smoothing import FAILURE, certified_radius
 from rsbench.certification.trace import NotCertifiable
 from rsbench.core.errors import InputError
 from rsbench.execution.throughput import Workload
 from rsbench.execution.units import Unit
-from rsbench.inputs.handles import probe_images
 from rsbench.models.competitor import Role
 from rsbench.models.competitors.cnn import CNN
 from rsbench.pipeline.command import Command, Needs
@@ -33,6 +32,7 @@ from rsbench.threats import L2, NORMS
 
 log = logging.getLogger(__name__)
 _FIRST_ATTACKS = [ATTACKS["adaptive"]]
+_CHECKED = 4  # samples, before any long work
 _USUAL = ("cnn", "rsnn", "edl")
 _SMOOTHING = "Randomised smoothing takes any model, and certifies a smoothed one: --norm l2 --smoothing 0.25."
 
@@ -48,8 +48,10 @@ class CertifyStage(EvaluationStage):
         self.require(_FIRST_ATTACKS, self.grid)
         if self.sigma and self.grid.norm is not L2:
             raise InputError("Randomised smoothing certifies in L2 only. Add --norm l2, or give --smoothing 0.")
-        if self.grid.norm.order not in ORDERS:
-            known = " and ".join(name for name, norm in NORMS.items() if norm.order in ORDERS)
+        if self.sigma and settings.swaps:
+            raise InputError("Randomised smoothing proves nothing of swapped categories. Leave out --swaps.")
+        if self.grid.norm.order is None:
+            known = ", ".join(name for name, norm in NORMS.items() if norm.order is not None)
             raise InputError(f"rsbench has no bounds under {settings.norm}. --norm may be {known}.")
         if not self.grid.eps[-1]:
             raise InputError("Certifying needs an ε above 0. Give one, such as --eps 2/255.")
@@ -71,9 +73,7 @@ class CertifyStage(EvaluationStage):
             else:
                 model = next(one for one in context.externals if one.name == name).load()
             try:
-                Prover(model, x := probe_images(dataset, context.device)[:1]).margin(
-                    x, replace(self.grid, domain=dataset.domain), -1
-                )
+                prover_for(model, dataset.test[:_CHECKED], replace(self.grid, domain=dataset.domain), context.device)
             except NotCertifiable as error:
                 refused[name] = str(error)
         if refused.keys() == {name for name, _ in context.datasets()}:

@@ -18,7 +18,7 @@ from rsbench.storage.files import json_bytes, read_versioned, write_atomically
 from rsbench.storage.store import MemoryStore, Store
 
 log = logging.getLogger(__name__)
-FOLDER_FORMAT = 2
+FOLDER_FORMAT = 3
 STUDY = "study"
 _PACKAGES = ("torch", "torchvision", "numpy", "pandas", "scikit-learn", "umap-learn", "timm", "transformers")
 _FRACTION = re.compile(rb"\b\d+(\.\d+([eE][+-]?\d+)?|[eE][+-]\d+)")

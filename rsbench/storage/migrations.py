@@ -1,7 +1,7 @@
 """Work of earlier formats, brought up to date as it is read. No other file knows an earlier format.
 
 Format 1 has no checksums of cards or tables, no records of users' models' behaviour, and no sizes of examples in other
-norms than their own. Neither it nor format 2 keeps the values that a user gave for a table.
+norms than their own. Neither it nor format 2 keeps the values that a user gave for a table, or the kinds of its columns, which were all real.
 """
 
 from collections.abc import Callable, Container, Iterable
@@ -13,6 +13,7 @@ from torch import Tensor
 from rsbench.core.code_digest import source_digest
 from rsbench.core.digest import digest
 from rsbench.data.given_values import GivenValues
+from rsbench.data.layout import EVERY_COLUMN, Column, Layout
 
 Card = dict[str, Any]
 _RESULT_KEY = ("attack", "version", "eps", "knobs", "shard", "surrogate")
@@ -40,10 +41,19 @@ def stage(name: str, record: Card) -> Card:
         record = {"own_attacks": {}, "transfers": "transfer" in asked} | record
     if name == "uncertainty":
         record = {"has_witnesses": False} | record
+    if "features" in (data := record.get("data", {})) and "layout" not in data:
+        record = record | {"data": data | {"layout": Layout(tuple(map(Column, data["features"]))).recorded()}}
     if "test" in record:
         models: Any = record["models"]
         record = record | {"models": [{"test": record["test"], "overlapping": []} | one for one in models]}
     return record
+
+
+def memory(content: Card) -> Card:
+    """What ``settings.json`` holds."""
+    if content.get("format", 3) < 3 and content["settings"].get("target") and not content["settings"].get("text"):
+        return content | {"settings": content["settings"] | {"real": [EVERY_COLUMN]}}
+    return content
 
 
 def is_intact_without_checksum(name: str, content: bytes) -> bool:
@@ -57,8 +67,8 @@ def earlier_version_of(competitor_file: str) -> str:
 
 
 def checkpoint_key(description: Card, stored: Container[str]) -> str:
-    """Adversarial training kept its last epoch, so its keys lack the validation split. They still serve."""
-    earlier = digest({name: value for name, value in description.items() if name != "validation"})
+    """Adversarial training kept its last epoch, so its keys lack the validation split and the domain."""
+    earlier = digest({name: value for name, value in description.items() if name not in ("validation", "domain")})
     return earlier if earlier in stored else digest(description)
 
 

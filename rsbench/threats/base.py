@@ -17,6 +17,7 @@ from rsbench.core.domain import TOLERANCE, Domain
 from rsbench.core.errors import InputError
 
 _ROUNDING = 2e-5  # relative; of a length that is summed over many features in float32
+_SWAP = 1e-300
 _RANGE_IN_EPS = 32  # taken for the range of an unbounded feature; that of a pixel is as many times 8/255
 
 
@@ -115,9 +116,14 @@ class Ball(Threat):
 
     @classmethod
     def size(cls, z: Tensor, x: Tensor, domain: Domain) -> Tensor:
-        distance = cls.distance(as_float64(z) - as_float64(x))
-        in_box = (z.clamp(*cls.box(domain, x)) == z).flatten(1).all(1)
-        return distance.masked_fill(~in_box.to(distance.device), torch.inf)
+        """Swaps of categories add nothing, but need an ε above 0."""
+        numbers = domain.with_categories_of(x, z)
+        distance = cls.distance(as_float64(numbers) - as_float64(x))
+        is_valid = (numbers.clamp(*cls.box(domain, x)) == numbers).flatten(1).all(1)
+        if domain.constraints:
+            is_valid &= domain.holds(x, z)
+            distance = distance.maximum(_SWAP * (numbers != z).flatten(1).any(1).to(distance))
+        return distance.masked_fill(~is_valid.to(distance.device), torch.inf)
 
     def shrunk(self, moved: Tensor, weights: Tensor, offsets: Tensor, is_l1: bool) -> Tensor:
         """The proximal step of that search, after a gradient step from ``offsets`` to ``moved``.
@@ -226,12 +232,13 @@ class ThreatGrid:
         return ball
 
     def rounded_inward(self, points: Tensor, x: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
-        """(the points, which are inside). One that is outside only by the rounding of its type moves towards ``x``."""
+        """(the points as possible rows, which are inside). One that is outside only by rounding moves towards ``x``."""
+        points = self.domain.project(x, points) if self.is_ball else points
         inside, given = self.contains(points, x, levels), points
         for share in (1.0, 1 - _ROUNDING):
             if not self.is_ball or (inside.is_cpu and inside.all()):  # elsewhere, asking takes longer than the work
                 break
-            nearer = torch.nextafter(torch.lerp(x, given, share), x)
+            nearer = self.domain.project(x, torch.nextafter(torch.lerp(x, given, share), x))
             mended = ~inside & self.contains(nearer, x, levels)
             points, inside = torch.where(per_sample(mended, x), nearer, points), inside | mended
         return points, inside

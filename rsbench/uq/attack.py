@@ -123,8 +123,7 @@ class ScoreAttack:
         ]
 
     def _search(self, rows: Tensor, enough: Tensor, **changes: object) -> _Search:
-        own = {"labels": self._context.labels[rows], "counter": self._context.counter.branch(len(rows))}
-        return _Search(replace(self._oracle, **own, **changes), self._context.threat(rows, self._level), enough)  # type: ignore[arg-type]
+        return _Search(replace(self._oracle.of(rows), **changes), self._context.threat(rows, self._level), enough)  # type: ignore[arg-type]
 
     def _follow_classes(self, classes: Tensor) -> None:
         """A few steps towards each class, and then more towards the best."""

@@ -92,7 +92,7 @@ def test_an_ignored_column_has_no_say_in_the_decimal_mark():
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("rsbench.data.csv_reader.MAX_CHARACTERS", 1000)
+    monkeypatch.setattr("rsbench.data.table_files.MAX_CHARACTERS", 1000)
     Path("bomb.csv.gz").write_bytes(gzip.compress(b"0" * 10**6))
     with pytest.raises(rsbench.InputError, match="the limit"):
         load("bomb.csv.gz")

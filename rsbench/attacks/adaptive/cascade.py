@@ -10,6 +10,7 @@ from rsbench.attacks.adaptive.acceptance import seek_acceptance
 from rsbench.attacks.adaptive.minimum_norm import MinimumNorm
 from rsbench.attacks.adaptive.parameters import search_parameters
 from rsbench.attacks.adaptive.places import search_places
+from rsbench.attacks.adaptive.possible_rows import search_possible_rows
 from rsbench.attacks.adaptive.schedule import SCHEDULES, Schedule
 from rsbench.attacks.adaptive.scheduler import Scheduler
 from rsbench.attacks.adaptive.state import SearchState
@@ -65,7 +66,9 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
             seek_acceptance(state, *schedule.acceptance)
         if repair is selection.repairs[0] or (context.judge.level < before).any():
             applied(context, repair)
-    if repairs[0].blind and as_images(context.x).shape[2] == 1:
+    if context.grid.domain.constraints:
+        search_possible_rows(context, schedule.subsets)
+    elif repairs[0].blind and as_images(context.x).shape[2] == 1:
         search_subsets(context, schedule.subsets)
     context.flush(final=True)
     context.counter.flags.get("untried_rivals", context.rows < 0).logical_and_(context.judge.level > 0)

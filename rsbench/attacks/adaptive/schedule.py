@@ -42,7 +42,7 @@ class Schedule:
     targets: int = 1000
     """Among over ten classes, the most targets of a sample whose distance is measured."""
     subsets: int = 2000
-    """Queries of the last search, for rows and signals of a model that has no gradient."""
+    """Queries of the last search, for a table with constraints, and for rows and signals of a black box."""
     acceptance: tuple[int, int] = (3, 40)
     """The targets, and the steps towards each, of the last phase for a model that may abstain."""
     minimum_norm: tuple[int, int] = (11, 100)

@@ -16,11 +16,12 @@ from torch.utils.checkpoint import CheckpointFunction
 from rsbench.core.classifier import Classifier, attack_draws
 from rsbench.core.compute import full_precision, is_out_of_memory
 from rsbench.core.digest import digest
+from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError, summary
 from rsbench.core.seeds import make_generator, seeded
 from rsbench.models.competitor import Competitor
 from rsbench.models.external.abstention import add_score_and_rule
-from rsbench.models.external.adapters import FromEstimator
+from rsbench.models.external.adapters import FromEstimator, FromFunction
 from rsbench.models.external.modes import buffer_restorer, to_eval
 from rsbench.models.external.readouts import check_reading, readout_for
 from rsbench.models.external.spec import InputAdapter, Loss, ModelSpec
@@ -44,11 +45,26 @@ class Examined:
     notes: tuple[str, ...] = ()
     gradient_error: str = ""
     """PyTorch's, if it fails to give a gradient that exists."""
+    probed: str = ""
+    """A hash of the inputs of ``probes``, if those are made from the data."""
 
 
-def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) -> Examined:
+def examine(
+    module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int, domain: Domain | None = None
+) -> Examined:
     """Puts ``module`` in eval mode. It is on the device of ``sample``, a few real images of data with ``n_classes``."""
     noise = torch.rand(4, *sample.shape[1:], generator=make_generator("probe")).to(sample)
+    probed = ""
+    if domain and (domain.fixed or domain.constraints):  # a model may refuse other codes than those of the data
+        noise = domain.nearby(sample.repeat(4, *[1] * (sample.ndim - 1))[:4], noise)
+        probed = digest(noise)
+    if isinstance(module, FromFunction):
+        module.take_table(spec.layout)
+    elif spec.layout and spec.layout.with_words:
+        raise InputError(
+            f"A module takes numbers, and the column {spec.layout.with_words[0]!r} holds words. Give the columns as the "
+            "module takes them, or a function that takes a data frame."
+        )
     batch, switched_on = torch.cat([sample, noise]), to_eval(module)
     weights = digest({name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)})
     if isinstance(module, Classifier):
@@ -103,7 +119,7 @@ def examine(module: nn.Module, spec: ModelSpec, sample: Tensor, n_classes: int) 
         words in error
         for words in ("derivative for", "numpy()", "does not require grad", "not have been used in the graph")
     )
-    return Examined(model, weights, behaviour, probes, found, tuple(notes), "" if is_step else error)
+    return Examined(model, weights, behaviour, probes, found, tuple(notes), "" if is_step else error, probed)
 
 
 def _decides_itself(model: Wrapped, spec: ModelSpec, sample: Tensor) -> bool:
@@ -229,6 +245,8 @@ def _first_outputs(model: Wrapped, batch: Tensor, n_classes: int) -> Tensor:
             log.info("The model fails on a batch (%s), so it gets one image at a time.", summary(error))
             model.one_at_a_time = True
             return _first_outputs(model, batch, n_classes)
+        if model.adapter.units.layout:
+            raise Unfit(f"The model fails on the table's rows ({summary(error)}).") from error
         raise Unfit(
             f"The model fails on the data's inputs, of shape {tuple(model.adapter(batch).shape[1:])}, in a batch of "
             f"one ({summary(error)}). It must take batches of any size. If it wants images of another size, give "

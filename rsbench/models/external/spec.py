@@ -10,10 +10,12 @@ from torch.nn import functional as F
 
 from rsbench.core.code_digest import code_digest
 from rsbench.core.deadline import QueryBudget
+from rsbench.core.digest import digest
 from rsbench.core.errors import InputError
 from rsbench.data.given_values import GivenValues
+from rsbench.data.layout import Layout
+from rsbench.data.units import OwnUnits, Scale
 from rsbench.models.backbones import Standardise
-from rsbench.models.external.units import OwnUnits, Scale
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 _ALWAYS_RECORDED = ("mean", "std", "output_key")
@@ -43,18 +45,21 @@ class ModelSpec:
     channels_last: bool | None = None
     """Whether it takes images as [B, H, W, C]."""
     given: GivenValues | None = None
+    layout: Layout | None = None
     budget: QueryBudget | None = field(default=None, compare=False)
 
     def recorded(self) -> dict[str, Any]:
         """For the manifest, and for the key of stored results, which a field that is not set must not change."""
         values = vars(self) | {"loss": getattr(self.loss, "__name__", type(self.loss).__name__) if self.loss else None}
         values |= {"score": self.score and code_digest(self.score), "given": None, "budget": None}
+        values["layout"] = digest(self.layout.recorded()) if self.layout and not self.layout.is_plain else None
         return {name: value for name, value in values.items() if value is not None or name in _ALWAYS_RECORDED}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """Without the two functions and the given values."""
-        return cls(**{one.name: record.get(one.name) for one in fields(cls) if one.name not in ("loss", "score")})
+        """Without the two functions, the given values and the layout."""
+        left_out = ("loss", "score", "layout")
+        return cls(**{one.name: record.get(one.name) for one in fields(cls) if one.name not in left_out})
 
 
 @dataclass
@@ -78,9 +83,9 @@ class InputAdapter(nn.Module):
 
     def __init__(self, spec: ModelSpec, shape: tuple[int, ...], to_rgb: bool = False) -> None:
         super().__init__()
-        self.units, self.channels_last = OwnUnits(spec.scale, spec.given), spec.channels_last
+        self.units, self.channels_last = OwnUnits(spec.scale, spec.given, spec.layout), spec.channels_last
         self.calls = Calls(budget=spec.budget or QueryBudget())
-        channels, *others = (len(spec.scale[0]),) if spec.scale else shape
+        channels, *others = (len(spec.layout.columns),) if spec.layout else shape
         if spec.is_array and spec.input_size:
             raise InputError("--input-size resizes images, and these inputs are none. Leave it out.")
         self.to_rgb = (

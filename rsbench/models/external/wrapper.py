@@ -106,6 +106,12 @@ class Wrapped(Classifier):
 
     def check_clean(self, x: Tensor, raw: Tensor) -> None:
         """What was guessed from a few images must hold for all."""
+        if (layout := self.adapter.units.layout) and layout.expands:
+            has_gap = self.adapter.units(x, torch.float32).isnan().any(1)
+            if (has_gap & raw.flatten(1).isnan().any(1).to(x.device)).any():
+                raise InputError(
+                    "The model gives NaN for rows with empty cells. Fill those in, or let the model do so."
+                )
         self.check_outputs(self.main(raw).flatten(0, -2))
         by_brightness = x.flatten(1).mean(1).argsort()[torch.linspace(0, len(x) - 1, min(len(x), 4)).long()]
         if not self.depends_on_batch and len(x) > 1 and depends_on_batch(self, x[by_brightness]):

@@ -126,13 +126,24 @@ def certified(data: ReportData) -> Iterator[Section]:
 
 
 def examples(data: ReportData) -> Iterator[Section]:
+    found = [one for source in data.sources for one in source.examples]
+    if rows := [
+        [*map(Cell, (data.called(one.model), one.label, one.attack, one.changes, eps_label(one.eps)))]
+        for one in found
+        if one.changes
+    ]:
+        header = ["Model", "True class", "Attack", "Changed cells", "ε"]
+        caption = "Test rows that the model gets wrong after these changes."
+        yield Section("Adversarial examples", tables=[Table("examples", caption, header, rows, labels=4)])
+        return
     pictures = [
         Picture(
             f"example_{k}",
             f"{data.called(one.model)}: a {one.label}, broken by {one.attack} at ε = {eps_label(one.eps)}",
             _strip(one),
         )
-        for k, one in enumerate(one for source in data.sources for one in source.examples)
+        for k, one in enumerate(found)
+        if one.clean.ndim == 3
     ]
     if pictures:
         words = (

@@ -18,6 +18,8 @@ class Example(NamedTuple):
     clean: Tensor
     """[C, H, W], as is ``attacked``."""
     attacked: Tensor
+    changes: str = ""
+    """Of a table's row, the cells that differ."""
 
 
 @dataclass

@@ -3,14 +3,18 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from rsbench.config.sections import Execution
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, summary, unknown
+from rsbench.data.layout import Layout
+from rsbench.data.units import OwnUnits
 from rsbench.report.layout import display_name
 from rsbench.report.paper.data import Example, ReportData, Source
 from rsbench.report.paper.formats import report_files
@@ -78,7 +82,7 @@ def read_source(folder: Path, name: str, images: bool) -> Source:
         figures = {Path(file).name: (folder / file).read_bytes() for file in files if file.startswith("figures/")}
         sets = json.loads((folder / "focal_sets.json").read_bytes()) if "budget" in stages else None
         source = Source(name, stages, tables, figures, sets)
-        if images and "attack" in stages and "kind" not in stages["attack"]["data"]:
+        if images and "attack" in stages and ("kind" not in (data := stages["attack"]["data"]) or "layout" in data):
             source.examples += _examples(opened.store, stages["attack"], read_table(folder / "classes.csv"))
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
@@ -100,8 +104,19 @@ def _examples(store: Store, stage: dict[str, Any], classes: pd.DataFrame) -> Ite
                     example = Example(
                         model.name, entry.card["attack"], float(Fraction(eps)), names[int(label)], clean, point
                     )
-                    found.setdefault(int(row), []).append(example)
+                    found.setdefault(int(row), []).append(_with_changes(example, stage["data"]))
         yield from (min(found[row], key=lambda one: (one.eps, one.attack)) for row in sorted(found)[:_EXAMPLES])
+
+
+def _with_changes(example: Example, data: dict[str, Any]) -> Example:
+    if not (layout := Layout.from_record(data)):
+        return example
+    numbers = OwnUnits(data.get("scale"), None, layout)(torch.stack([example.clean, example.attacked]), torch.float64)
+    frame, changed = layout.frame(numbers), (numbers[0] != numbers[1]) & ~numbers[0].isnan()
+    texts = frame.loc[:, changed.numpy()].map(
+        lambda cell: f"{cell:.7g}" if isinstance(cell, Real) and cell % 1 else cell
+    )
+    return example._replace(changes="; ".join(f"{name}: {old} → {new}" for name, (old, new) in texts.items()))
 
 
 def check_comparable(sources: Sequence[Source]) -> None:
@@ -112,7 +127,7 @@ def check_comparable(sources: Sequence[Source]) -> None:
                 "shape and classes of the data": (stage["data"]["shape"], stage["data"]["classes"])
             }
             if name in REPORTED:
-                facts |= {"--bounds and --fixed": digest(stage["data"].get("domain"))}
+                facts |= {"--bounds, --fixed and constraints": digest(stage["data"].get("domain"))}
                 facts |= {f"{stage['settings']['norm']} ε grid of the {name} stage": stage["eps"]}
                 facts |= {f"norm of the stages beside one in {source.norm}": stage["settings"]["norm"]}
                 facts |= {f"OoD set {ood}": value for ood, value in stage.get("ood", {}).items()}

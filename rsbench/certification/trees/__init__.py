@@ -1,0 +1,1 @@
+"""Exact proofs for decision trees and their ensembles."""
