@@ -50,5 +50,5 @@ def survivors(model, table, labels, count, *threat, keep=lambda rows, row: rows,
 
 
 def unbroken(samples, eps):
-    rows = samples[samples["attack"] == "worst-case"] if "attack" in samples else samples
+    rows = samples[samples["attack"] == "worst-case"]
     return (~(rows.sort_values("index")["broken_at"] <= eps)).tolist()

@@ -50,7 +50,7 @@ class Column:
     def is_number(self) -> bool:
         return not (self.values or self.is_boolean)
 
-    @property
+    @cached_property
     def has_words(self) -> bool:
         return not all(isinstance(value, Real) for value in self.values)
 
@@ -114,11 +114,23 @@ class Column:
             )
         return numbers
 
+    @cached_property
+    def _code_index(self) -> pd.Index:
+        return pd.Index(self.codes)
+
+    @cached_property
+    def _values(self) -> pd.Series:
+        return pd.Series(self.values, dtype=self.dtype)
+
+    @cached_property
+    def _values_and_empty(self) -> pd.Series:
+        return pd.Series([*self.values, self.empty], dtype=self.dtype)
+
     def cells(self, numbers: np.ndarray) -> pd.Series:
         if self.values:
-            places = pd.Index(self.codes).get_indexer(numbers)
-            listed = [*self.values, self.empty] if (places < 0).any() else self.values
-            return pd.Series(listed, dtype=self.dtype).take(places).reset_index(drop=True)
+            places = self._code_index.get_indexer(numbers)
+            listed = self._values_and_empty if (places < 0).any() else self._values
+            return pd.Series(listed.array.take(places), dtype=listed.dtype, copy=False)
         dtype = types.pandas_dtype(self.dtype)
         if types.is_integer_dtype(dtype):
             limits = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
@@ -254,7 +266,7 @@ class Layout:
         if self.is_plain and len({str(column.dtype) for column in self.columns}) == 1:  # which is quick however wide
             return pd.DataFrame(numbers, columns=[one.label for one in self.columns]).astype(self.columns[0].dtype)
         pairs = zip(self.columns, numbers.T.astype(float), strict=True)
-        return pd.DataFrame({column.label: column.cells(own) for column, own in pairs})
+        return pd.DataFrame({column.label: column.cells(own) for column, own in pairs}, copy=False)
 
     def rows(self, numbers: Any) -> Any:
         """In the form in which the user gave them."""

@@ -122,8 +122,8 @@ class PossibleRows:
         for group in (*self.rules.one_hot, *self._evident_groups()):
             if wrong := [name for name in group if not self._is_binary(name)]:
                 raise InputError(
-                    f"--one-hot takes columns of 0 and 1, and {wrong[0]!r} holds other values. For one column of codes, "
-                    "give --categorical."
+                    f"--one-hot takes columns of 0 and 1, and {wrong[0]!r} holds other values. For one column of "
+                    "codes, give --categorical."
                 )
             total = np.sum([self._numbers[name] for name in group], axis=0)
             if total.max() > 1:

@@ -1,7 +1,8 @@
 """Work of earlier formats, brought up to date as it is read. No other file knows an earlier format.
 
 Format 1 has no checksums of cards or tables, no records of users' models' behaviour, and no sizes of examples in other
-norms than their own. Neither it nor format 2 keeps the values that a user gave for a table, or the kinds of its columns, which were all real.
+norms than their own. Neither it nor format 2 keeps the values that a user gave for a table, or the kinds of its
+columns, which were all real.
 """
 
 from collections.abc import Callable, Container, Iterable

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from loans import WORDS, loans, survivors, unbroken
+from loans import WORDS, loans, survivors
 from sklearn import ensemble
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
@@ -57,7 +57,7 @@ def fitted(name, classes=2):
 def assert_exact(found, expected):
     assert not found.certified["undecided"].any()
     for eps, own in expected.items():
-        assert unbroken(found.certified_samples, eps) == own
+        assert (found.samples.query(f"eps == {eps}").sort_values("index")["status"] == "certified").tolist() == own
     assert 0 < sum(map(sum, expected.values())) < N * len(expected)
 
 

@@ -204,7 +204,9 @@ def test_competitors_train_on_such_a_table_and_every_stage_keeps_to_possible_row
         "effort": "quick",
         "queries": 20,
     }
-    found = rsbench.run(**files | own, swaps=1, ood="far.csv", score="entropy", save_adversarial=True)
+    found = rsbench.run(
+        **files | own | {"limit": 60}, test_share=0.3, swaps=1, ood="far.csv", score="entropy", save_adversarial=True
+    )
     assert found.clean["accuracy"].min() > 0.7 and set(found.audit.verdicts["verdict"]) <= {
         "no-evidence",
         "weak-attack",
@@ -213,5 +215,10 @@ def test_competitors_train_on_such_a_table_and_every_stage_keeps_to_possible_row
     assert rows["loans held"].dtype == int and set(rows["region"]) == {"west", "north", "south"}
     assert "none false" in cli("verify", "--out", "run")
     assert "only trees are proved under --swaps" in cli("certify", "--out", "run", status=2)
-    proved = rsbench.certify(out="run", swaps=0, model="cnn").certified.iloc[-1]
-    assert proved["certified"] > 0 and not proved["undecided"]
+
+
+def test_a_network_is_proved_for_the_whole_numbers_within_eps():
+    x, net = pd.DataFrame({"held": np.arange(N) % 10, "rate": 0.5}), nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    net[0].load_state_dict({"weight": torch.tensor([[0.0, 0], [1, 0]]), "bias": torch.tensor([4.5, 0])})
+    proved = rsbench.certify(net, x, x["held"] > 4.5, eps=[0.9, 1.9], bounds=(0, 9)).certified
+    assert proved["certified"].tolist() == [N, N, 0.8 * N] and not proved["undecided"].any()

@@ -18,6 +18,7 @@ from rsbench.attacks.adaptive.subsets import search_subsets
 from rsbench.attacks.adaptive.targets import nearest_targets
 from rsbench.attacks.adaptive.tuning import tuning_of
 from rsbench.attacks.context import AttackConfig, AttackContext
+from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.select_repair import Selection, applied, select_repairs
 from rsbench.threats.base import ThreatGrid, as_images
 
@@ -42,6 +43,10 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
     if not context.grid.is_ball:
         return search_parameters(context)
     schedule = schedule or SCHEDULES[context.config.effort]
+    if context.grid.domain.constraints and context.oracle.model.is_black_box:  # few calls, since each is costly
+        search_possible_rows(context, schedule.subsets)
+        applied(context, Repair(blind=True))
+        return None
     selection = selection or select_repairs(context.oracle, context.grid.around(context.x))
     repairs = [*selection.repairs]
     if context.oracle.model.random and not context.oracle.model.trusted_gradients:

@@ -2,10 +2,12 @@
 
 For each target class, it first tries every single change, and all the helpful ones together, until none helps. That
 is exact for a linear model in L∞. It then makes random changes of several cells at once, from several starts.
+Later starts go to the samples that have come nearest to breaking.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,14 +16,19 @@ from rsbench.attacks.adaptive.state import MAX_TARGETS
 from rsbench.attacks.context import AttackContext
 from rsbench.attacks.swaps import AT_ONCE, every_swap
 from rsbench.core import noise
-from rsbench.core.compute import constants
+from rsbench.core.compute import Batcher, constants
 
 _SINGLE_ROUNDS = 4  # and one for each swap
 _ROUNDS_OF_A_START = 16
+_OF_RUNS = ("pairs", "rows", "targets", "x", "low", "high", "points", "values")
+_FEWEST, _LEAST_SHARE = 4, 1 / 8  # of the runs, which get the later starts
+_BLACK_BOX_BATCH = 4096  # a call of a pipeline takes about as long as so many rows
 
 
 def search_possible_rows(context: AttackContext, queries: int) -> None:
     """Down the grid, each sample at the largest ε that has not broken it."""
+    if context.oracle.model.is_black_box and context.oracle.batcher.stretches:
+        context = replace(context, oracle=replace(context.oracle, batcher=Batcher(_BLACK_BOX_BATCH)))
     for level in reversed(range(len(context.grid))):
         if len(rows := (context.judge.level == level + 1).nonzero()[:, 0]):
             search = _Search(context, rows, level)
@@ -49,6 +56,9 @@ class _Search:
         self.low, self.high = ((threat.origin + way * reach).clamp(*threat.limits).flatten(1) for way in (-1, 1))
         self.movable = (self.low < self.high).any(0).nonzero()[:, 0]
         self.points, self.values = self.x.clone(), self.x.new_full((len(self.x),), -torch.inf)
+        self.pairs, self.highest = torch.arange(len(self.x), device=rows.device), self.values.clone()
+        """Each run's pair of a sample and a target, and each pair's highest value."""
+        self._first = {name: getattr(self, name).clone() for name in _OF_RUNS}
 
     def _uniform(self, *shape: int) -> Tensor:
         return noise.uniform(shape, self.context.generator, self.x.device)
@@ -67,6 +77,7 @@ class _Search:
         runs, (top, leader) = torch.arange(len(self.rows), device=x.device), values.max(0)
         moves = top >= self.values
         self.points[moves], self.values[moves] = points.view(trials.shape)[leader, runs][moves], top[moves]
+        self.highest.scatter_reduce_(0, self.pairs, top, "amax")
         strongest = response.margin.view(len(trials), -1).argmax(0) * len(runs) + runs
         context.offer(self.rows, points[strongest], torch.full_like(runs, self.level), response.margin[strongest])
         return values
@@ -74,7 +85,7 @@ class _Search:
     def _has_runs(self) -> bool:
         """Drops those whose sample is broken."""
         left = self.context.judge.level[self.rows] > self.level
-        for name in ("rows", "targets", "x", "low", "high", "points", "values"):
+        for name in _OF_RUNS:
             setattr(self, name, getattr(self, name)[left])
         return bool(len(self.rows))
 
@@ -113,11 +124,11 @@ class _Search:
 
     def change_at_random(self, rounds: int) -> None:
         for number in range(1, rounds + 1):
-            if not self._has_runs():
-                return
             is_start = number % _ROUNDS_OF_A_START == 0
             if is_start:
-                self.values.fill_(-torch.inf)
+                self._start_again(max(_LEAST_SHARE, 0.5 ** (number // _ROUNDS_OF_A_START - 1)))
+            if not self._has_runs():
+                continue
             shape = AT_ONCE, *self.x.shape
             # Half of the new values lie at an edge of their range. Where that is long, the others are spread over it.
             drawn = self.low.lerp(self.high, (2 * self._uniform(*shape) - 0.5).clamp(0, 1))
@@ -125,6 +136,14 @@ class _Search:
             shares = 1 if is_start else max(1, len(self.movable)) ** -self._uniform(*shape[:2], 1)
             is_drawn = (self._uniform(*shape) < shares) & (self.low < self.high)
             self._try(self._with_random_swap(drawn.where(is_drawn, self.points), 1 if is_start else 0.3))
+
+    def _start_again(self, share: float) -> None:
+        """As many runs as there are unbroken pairs, all on the nearest ``share`` of them."""
+        pairs = self._first["pairs"][self.context.judge.level[self._first["rows"]] > self.level]
+        nearest = pairs[self.highest[pairs].argsort(descending=True)][: max(_FEWEST, math.ceil(share * len(pairs)))]
+        chosen = nearest.repeat(math.ceil(1 / share))[: max(len(pairs), _FEWEST**2)]
+        for name, table in self._first.items():
+            setattr(self, name, table[chosen])
 
     def _with_random_swap(self, trials: Tensor, share: float) -> Tensor:
         if not self.categories:

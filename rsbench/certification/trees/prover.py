@@ -25,7 +25,7 @@ from rsbench.models.external.wrapper import Wrapped
 from rsbench.threats import ThreatGrid
 
 METHOD = "trees"
-_CHECKED, _MOST_DIFFERENCE = 32, 1e-4  # rows, and in a probability
+_CHECKED, _MOST_DIFFERENCE = 256, 1e-4  # rows at once, and in a probability
 _MOST_ROWS, _REAL_VALUES = 20_000, 5  # that a user's rule is asked about at once; those tried of a real number's cell
 
 
@@ -55,21 +55,25 @@ class TreeProver:
         whole = grid.domain.constraint(WholeNumbers)
         self.steps = dict(zip(whole.places, whole.steps, strict=True)) if whole else {}
         self.key = digest([*map(torch.from_numpy, (self.ensemble.thresholds, self.ensemble.values))])
-        self.check(self.x[:_CHECKED], -1)
+        self._clean: dict[bytes, np.ndarray] = {}
+        for some in self.x.split(_CHECKED):
+            self._clean |= zip((row.numpy().tobytes() for row in some), self._checked(some), strict=True)
         self.numbers, self.groups = self._cells_of_numbers(), self._cells_of_categories()
 
     def _inputs(self, rows: np.ndarray) -> np.ndarray:
         x = torch.from_numpy(rows).view(-1, *self.shape).to(self.device)
         return self._own_inputs(self.module.table(self.model.adapter(x, self.model.input_dtype)))
 
-    def check(self, x: Tensor, level: int) -> None:
-        """That the trees give the model's own probabilities, at these samples and at corners of their balls."""
-        corners = self.grid.around(x, level).random_corner(make_generator("trees"))
+    def _checked(self, x: Tensor) -> np.ndarray:
+        """The trees' inputs. The trees must give the model's probabilities, there and at corners of the balls."""
+        corners = self.grid.around(x).random_corner(make_generator("trees"))
         points = torch.cat([x, self.grid.domain.project(x, corners)])
-        ours = np.stack([*map(self.ensemble.probabilities, self._inputs(points.flatten(1).numpy()))])
+        inputs = self._inputs(points.flatten(1).numpy())
+        ours = np.stack([*map(self.ensemble.probabilities, inputs)])
         theirs = self.model.main(self.model(points.to(self.device))).cpu().numpy()
         if ours.shape != theirs.shape or not abs(ours - theirs).max() <= _MOST_DIFFERENCE:
             raise NotCertifiable("its probabilities differ from those of its trees as treelite reads them")
+        return inputs[: len(x)]
 
     def _range(self, x: Tensor, level: int) -> tuple[np.ndarray, np.ndarray]:
         """Each [n, F], in float64."""
@@ -100,8 +104,8 @@ class TreeProver:
             found.append(cells_of_category(self.ensemble, self._inputs, rows.numpy(), states))
         return found
 
-    def _number(self, place: int, own: float, low: float, high: float, reach: float) -> _Move:
-        cells = self.numbers[place]
+    def _number(self, place: int, own: float, low: float, high: float, level: int) -> _Move:
+        cells, reach, order = self.numbers[place], self.grid.reaches[level], self.grid.norm.order
         starts = cells.starts.astype(float)
         ends = np.r_[np.nextafter(cells.starts[1:], np.float32(-np.inf)), np.inf]
         if step := self.steps.get(place):  # a cell's ends lie half a step beyond its first and last whole number
@@ -110,21 +114,22 @@ class TreeProver:
             edges = np.r_[-np.inf, np.ceil((starts[1:] - own) / step), np.inf]
             lows, highs = own + step * np.maximum(edges[:-1], first), own + step * np.minimum(edges[1:] - 1, last)
         else:
+            if order:  # without the judge's tolerance, which would cross a threshold that lies exactly ε away
+                eps = np.float32(self.grid.eps[level])
+                low, high = max(low, float(np.float32(own) - eps)), min(high, float(np.float32(own) + eps))
             lows, highs = np.maximum(np.r_[-np.inf, starts[1:]], low), np.minimum(ends, high)
         kept = lows <= highs
-        nearest, order = np.clip(own, lows[kept], highs[kept]), self.grid.norm.order
+        nearest = np.clip(own, lows[kept], highs[kept])
+        if not step and order in (0, math.inf):  # it costs no more, and is clearly outside every smaller ball
+            nearest = np.where(nearest == own, own, ((lows + highs)[kept] / 2).astype(np.float32))
         shares = (nearest != own) / reach if order == 0 else (abs(nearest - own) / reach) ** (order or 0)
         costs = np.c_[shares * (order != math.inf), 0 * shares]
         return _Move(place, Options(cells.splits, cells.goes_left[kept], costs), nearest, lows[kept], highs[kept])
 
     def _moves(self, x: Tensor, level: int) -> tuple[list[_Move], list[_Move]]:
         """Those of the numbers, and of the categories."""
-        (low, high), row, reach = (
-            (part[0] for part in self._range(x, level)),
-            x.flatten().tolist(),
-            self.grid.reaches[level],
-        )
-        numbers = [self._number(k, row[k], low[k], high[k], reach) for k in self.numbers if low[k] < high[k]]
+        (low, high), row = (part[0] for part in self._range(x, level)), x.flatten().tolist()
+        numbers = [self._number(k, row[k], low[k], high[k], level) for k in self.numbers if low[k] < high[k]]
         if not self.categories:
             return numbers, []
         groups = []
@@ -140,8 +145,7 @@ class TreeProver:
     def prove(self, x: Tensor, label: int, grid: ThreatGrid, levels: range, seconds: float, refutes: Refutes) -> Proof:
         """From the top, since the attack has usually found the smallest ε that breaks it."""
         x, deadline = x.cpu(), Deadline(seconds)
-        self.check(x, levels[-1])
-        left = self.ensemble.goes_left(self._inputs(x.flatten(1).numpy()), np.arange(len(self.ensemble.inputs)))[0]
+        left = self.ensemble.goes_left(self._clean[x.numpy().tobytes()][None], np.arange(len(self.ensemble.inputs)))[0]
         for level in reversed(levels):
             with contextlib.suppress(TimeUp):
                 own = deadline.share(1 if level == levels[0] else 0.5)

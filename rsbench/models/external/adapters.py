@@ -111,7 +111,7 @@ class FromEstimator(FromFunction):
 
     def take_table(self, layout: Layout | None) -> None:
         """Its columns may be in another order than those that it was fitted on."""
-        self.layout = layout
+        self.layout, self._takes_categories = layout, None
         if self.columns and layout and layout.is_named:
             self._places = column_places(layout.names, self.columns, "the data", "The model")
         if layout and layout.with_words:
@@ -121,11 +121,11 @@ class FromEstimator(FromFunction):
         """What the estimator is given for the user's own rows, or for a tensor of their numbers."""
         if isinstance(x, Tensor):
             x = self.layout.frame(x) if self.layout else x.numpy(force=True)
+        elif self._takes_categories and self.layout:
+            x = self.layout.frame(self.layout.numbers(pd.DataFrame(x)))
         if not isinstance(x, pd.DataFrame):
             x = x.reshape(len(x), -1) if self.is_flat else x
             return pd.DataFrame(x, columns=self.columns).infer_objects() if self.columns else x
-        if self._takes_categories:
-            x = with_categories(x, self.layout)
         if self.columns:
             return x.iloc[:, self._places].set_axis(self.columns, axis=1)
         is_only_form = self.layout and self.layout.is_named and self.layout.with_words and not self.is_flat
@@ -135,6 +135,7 @@ class FromEstimator(FromFunction):
         if self._takes_categories is None and self.layout and self.layout.with_words:
             self._takes_categories = False
             self._takes_categories = needs_categories(lambda rows: self.function(self.table(rows)), self.layout, x)
+            self.layout = with_categories(self.layout) if self._takes_categories else self.layout
         return np.asarray(self.function(self.table(x)))
 
     def gives_classes(self, x: Tensor) -> bool:

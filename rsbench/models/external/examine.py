@@ -62,8 +62,8 @@ def examine(
         module.take_table(spec.layout)
     elif spec.layout and spec.layout.with_words:
         raise InputError(
-            f"A module takes numbers, and the column {spec.layout.with_words[0]!r} holds words. Give the columns as the "
-            "module takes them, or a function that takes a data frame."
+            f"A module takes numbers, and the column {spec.layout.with_words[0]!r} holds words. Give the columns as "
+            "the module takes them, or a function that takes a data frame."
         )
     batch, switched_on = torch.cat([sample, noise]), to_eval(module)
     weights = digest({name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)})

@@ -1,6 +1,7 @@
 """Words that reach an estimator otherwise than it saw them in training, as those of a CSV file may."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,24 @@ from rsbench.data.layout import Layout
 from rsbench.data.lists import composed
 
 
-def with_categories(frame: pd.DataFrame, layout: Layout | None, order: int = 1) -> pd.DataFrame:
+def with_categories(layout: Layout, order: int = 1) -> Layout:
     """With the columns of words as pandas categories."""
-    words = [one for one in (layout.columns if layout else ()) if one.has_words and one.dtype != "category"]
-    return frame.astype({one.label: pd.CategoricalDtype(one.values[::order]) for one in words})
+    columns = (
+        replace(one, dtype=pd.CategoricalDtype(one.values[::order]))
+        if one.has_words and one.dtype != "category"
+        else one
+        for one in layout.columns
+    )
+    return replace(layout, columns=tuple(columns))
 
 
 def needs_categories(predict: Callable[[pd.DataFrame], Any], layout: Layout, numbers: Tensor) -> bool:
     """Whether it fails on text and takes pandas categories, as XGBoost and LightGBM do. It must go by their names."""
-    frame = layout.frame(numbers)
     try:
-        predict(frame)
+        predict(layout.frame(numbers))
     except (ValueError, TypeError) as on_text:
         try:
-            first, second = (predict(with_categories(frame, layout, order)) for order in (1, -1))
+            first, second = (predict(with_categories(layout, order).frame(numbers)) for order in (1, -1))
         except (ValueError, TypeError):
             raise on_text from None
         if not np.array_equal(first, second):
