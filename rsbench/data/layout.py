@@ -142,7 +142,10 @@ class Column:
 
     def recorded(self) -> dict[str, Any]:
         declared = self.dtype.categories.tolist() if isinstance(self.dtype, pd.CategoricalDtype) else None
-        record = {"label": self.label if isinstance(self.label, _JSON) else self.name, "dtype": str(self.dtype)}
+        record: dict[str, Any] = {
+            "label": self.label if isinstance(self.label, _JSON) else self.name,
+            "dtype": str(self.dtype),
+        }
         if not all(isinstance(value, _JSON) for value in (*self.values, *(declared or ()))):
             return record | {"dtype": "object", "values": [*map(str, self.values)], "is_exact": False}
         if declared is not None:

@@ -93,7 +93,9 @@ class PossibleRows:
 
     @cached_property
     def _units(self) -> OwnUnits:
-        return OwnUnits(self.dataset.scale and self.dataset.scale.record, self.dataset.given_values, self.layout)
+        return OwnUnits(
+            self.dataset.scale.record if self.dataset.scale else None, self.dataset.given_values, self.layout
+        )
 
     @cached_property
     def _numbers(self) -> dict[str, np.ndarray]:
@@ -102,6 +104,9 @@ class PossibleRows:
     def _is_binary(self, name: str) -> bool:
         return not self.columns[name].values and bool(np.isin(self._numbers[name], (0, 1)).all())
 
+    def _total(self, names: Sequence[str]) -> np.ndarray:
+        return np.sum([self._numbers[name] for name in names], axis=0)
+
     def _evident_groups(self) -> Iterator[tuple[str, ...]]:
         """Neighbouring 0/1 columns of which exactly one is 1 in every row, as `pandas.get_dummies` makes them."""
         rules, run = self.rules, list[str]()
@@ -109,9 +114,9 @@ class PossibleRows:
         for name, column in self.columns.items() if len(self._rows) >= _FEWEST_ROWS else ():
             is_whole = column.is_whole or column.is_boolean
             run = [*run, name] if is_whole and name not in taken and self._is_binary(name) else []
-            while run and (total := sum(self._numbers[one] for one in run)).max() > 1:  # type: ignore[attr-defined]
+            while run and self._total(run).max() > 1:
                 run.pop(0)
-            if len(run) > 1 and total.min() == 1:  # type: ignore[attr-defined]
+            if len(run) > 1 and self._total(run).min() == 1:
                 yield tuple(run)
                 run = []
 
@@ -125,7 +130,7 @@ class PossibleRows:
                     f"--one-hot takes columns of 0 and 1, and {wrong[0]!r} holds other values. For one column of "
                     "codes, give --categorical."
                 )
-            total = np.sum([self._numbers[name] for name in group], axis=0)
+            total = self._total(group)
             if total.max() > 1:
                 raise InputError(
                     f"{listed(group)} are no one-hot category: {(total > 1).sum()} rows have a 1 in several of them. "

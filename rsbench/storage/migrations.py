@@ -42,7 +42,8 @@ def stage(name: str, record: Card) -> Card:
         record = {"own_attacks": {}, "transfers": "transfer" in asked} | record
     if name == "uncertainty":
         record = {"has_witnesses": False} | record
-    if "features" in (data := record.get("data", {})) and "layout" not in data:
+    data: Any = record.get("data", {})
+    if "features" in data and "layout" not in data:
         record = record | {"data": data | {"layout": Layout(tuple(map(Column, data["features"]))).recorded()}}
     if "test" in record:
         models: Any = record["models"]
