@@ -10,7 +10,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize(
-    "name", ["tabular_mlp", "gradient_boosting", "signal_model", "keras_file", "data_loader", "abstaining"]
+    "name",
+    ["tabular_mlp", "credit_pipeline", "gradient_boosting", "signal_model", "keras_file", "data_loader", "abstaining"],
 )
 def test_an_example_finds_a_working_model_that_attacks_break(name, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)

@@ -60,7 +60,7 @@ class Request:
         self.forgetful = False
         """Whether this command's settings are left out of what the folder remembers."""
 
-        memory = {} if forget else migrations.memory(self.folder.read("settings.json"))
+        memory = {} if forget else migrations.memory(self.folder.read("settings.json"), self.folder.stages, source)
         remembered, filed = dict(memory.get("settings", {})), set(memory.get("from_file", []))
         # A line deleted from the settings file is forgotten, and so is one model's normalisation for another.
         dropped = set(asked) | (filed if config else set())

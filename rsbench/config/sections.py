@@ -124,7 +124,10 @@ class Data(Section):
     only_up: fields.Features = _of_rows((), "COLUMN...", "For a table: a column that may only rise.")
     only_down: fields.Features = _of_rows((), "COLUMN...", "For a table: a column that may only fall.")
     real: fields.Features = _of_rows(
-        (), "COLUMN...", "For a table: a column of whole numbers that may move by any amount; '*' is all."
+        (),
+        "COLUMN...",
+        "For a table: a column of whole numbers that may move by any amount; '*' is all.",
+        uses=_REGRESS,
     )
     valid: Text | None = _of_rows(
         None, "FILE.py:function", "For a table: says of each row of a data frame whether it is possible.", names="code"

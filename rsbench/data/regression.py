@@ -1,16 +1,19 @@
 """A table with a real-valued target, and its standard splits (Hernández-Lobato and Adams 2015)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from rsbench.core.errors import InputError
+from rsbench.core.constraints import WholeNumbers
+from rsbench.core.domain import Domain
+from rsbench.core.errors import InputError, unknown
+from rsbench.data.layout import EVERY_COLUMN, Layout
 from rsbench.data.scale import FeatureScale
 from rsbench.data.table_files import is_table_file, read_table_file, table_name
 from rsbench.data.tables import feature_names, features_of
@@ -31,6 +34,7 @@ class RegressionSplit(NamedTuple):
     centre: float
     unit: float
     """The training targets' mean and standard deviation."""
+    domain: Domain
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,14 @@ class RegressionTable:
     features: list[str]
     values: np.ndarray
     targets: np.ndarray
+    whole: tuple[str, ...] = ()
+    """The features that attacks move by whole numbers."""
+
+    def with_whole_numbers(self, real: tuple[str, ...]) -> Self:
+        if strange := sorted({*real} - {*self.features, EVERY_COLUMN}):
+            raise unknown("column in --real", strange[0], self.features)
+        columns = Layout.of([pd.DataFrame(self.values, columns=self.features)], real).columns
+        return replace(self, whole=tuple(column.name for column in columns if column.is_whole))
 
     def split(self, number: int, test_share: float) -> RegressionSplit:
         n, random = len(self.targets), np.random.RandomState(_SPLIT_SEED)
@@ -52,9 +64,12 @@ class RegressionTable:
         if not np.ptp(self.targets[train]):
             raise InputError(f"The target of {self.name} is constant in the training rows of split {number}.")
         centre, unit = self.targets[train].mean(), self.targets[train].std()
-        x = FeatureScale(self.features, self.values[train], self.name)(self.values, self.name).flatten(1)
+        scale, domain = FeatureScale(self.features, self.values[train], self.name), Domain.of("table")
+        x, spans = scale(self.values, self.name).flatten(1), np.array(scale.record[1])[scale.varies]
+        if places := [place for place, name in enumerate(scale.names) if name in self.whole]:
+            domain = replace(domain, constraints=(WholeNumbers(tuple(places), tuple((1 / spans[places]).tolist())),))
         y = torch.from_numpy((self.targets - centre) / unit)
-        return RegressionSplit(x[train], y[train], x[test], y[test], test, float(centre), float(unit))
+        return RegressionSplit(x[train], y[train], x[test], y[test], test, float(centre), float(unit), domain)
 
 
 def load_regression(

@@ -55,7 +55,8 @@ class RegressStage(Stage):
     @cached_property
     def table(self) -> RegressionTable:
         settings = self.settings
-        return load_regression(settings.data, settings.target, settings.ignore, settings.decimal, settings.keep)
+        table = load_regression(settings.data, settings.target, settings.ignore, settings.decimal, settings.keep)
+        return table.with_whole_numbers(settings.real)
 
     def check(self) -> None:
         for number in range(self.settings.regress_splits):
@@ -72,7 +73,7 @@ class RegressStage(Stage):
         split, options = self.split(number), self.options.of(name).model_dump()
         weights = keys.regressor(name, options, asdict(self.recipe), number, [split.x_train, split.y_train])
         attack = self.settings.norm, [*map(str, self.grid.eps)], self.settings.steps
-        return weights, keys.regression_result(weights, [split.x_test, split.y_test], attack)
+        return weights, keys.regression_result(weights, [split.x_test, split.y_test], attack, split.domain.recorded())
 
     def _is_stored(self, name: str, number: int) -> bool:
         return self.context.store.get(keys.REGRESSION, self._keys(name, number)[1]) is not None
@@ -102,7 +103,11 @@ class RegressStage(Stage):
             split.x_test.to(context.device),
         )
         goal, rows = Deviation(deployed, x, split.y_test), torch.arange(len(x), device=x.device)
-        arguments = self.grid, self.settings.attack_config, make_generator("regress", number)
+        arguments = (
+            replace(self.grid, domain=split.domain),
+            self.settings.attack_config,
+            make_generator("regress", number),
+        )
         attacked = run_attack(Attack("deviate", deviate, goal=goal), deployed, x, rows, *arguments).values
         found = model.predictive(context.batcher.map(lambda part: (deployed.outputs(part),), x)[0])
         assert goal.start is not None

@@ -132,9 +132,11 @@ def regressor(
     return digest([_REGRESSOR, name, options, recipe, split, *data])
 
 
-def regression_result(weights: str, data: Sequence[Tensor], attack: tuple[str, Sequence[str], int]) -> str:
+def regression_result(
+    weights: str, data: Sequence[Tensor], attack: tuple[str, Sequence[str], int], domain: Mapping[str, Any]
+) -> str:
     """``attack`` is (norm, ε, steps)."""
-    return digest([_REGRESSION_ATTACK, weights, *data, attack])
+    return digest([_REGRESSION_ATTACK, weights, *data, attack, *([domain] if domain else [])])
 
 
 def active_round(checkpoint: str, test: str, draws: int, choice: Any) -> str:

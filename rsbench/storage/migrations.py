@@ -6,6 +6,7 @@ columns, which were all real.
 """
 
 from collections.abc import Callable, Container, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,10 +52,12 @@ def stage(name: str, record: Card) -> Card:
     return record
 
 
-def memory(content: Card) -> Card:
-    """What ``settings.json`` holds."""
-    if content.get("format", 3) < 3 and content["settings"].get("target") and not content["settings"].get("text"):
-        return content | {"settings": content["settings"] | {"real": [EVERY_COLUMN]}}
+def memory(content: Card, stages: Container[str], data: Any) -> Card:
+    """What ``settings.json`` holds. ``data`` is that of the command, which may be the same file in a new place."""
+    settings = content.get("settings", {})
+    if content.get("format", 3) < 3 and ("regress" in stages or (settings.get("target") and not settings.get("text"))):
+        has_moved = isinstance(data, str) and Path(data).name == Path(str(settings.get("data"))).name
+        return content | {"settings": settings | {"real": [EVERY_COLUMN]} | ({"data": data} if has_moved else {})}
     return content
 
 

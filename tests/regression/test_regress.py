@@ -130,3 +130,14 @@ def test_workers_give_the_same_table():
     spread = rsbench.regress(**settings, workers=2)
     assert spread.regression.equals(rsbench.regress(**settings | {"out": "alone"}).regression)
     assert Path("out/figures/regression_by_eps.png").stat().st_size
+
+
+def test_whole_numbers_stay_whole_unless_they_are_freed():
+    rooms = np.arange(60) % 6
+    pd.DataFrame({"rooms": rooms, "price": 2 * rooms + np.arange(60) / 600}).to_csv("flats.csv", index=False)
+    settings = {"data": "flats.csv", "target": "price", "model": "nig", "epochs": 5, "splits": 1, "eps": "0.1,0.2"}
+    whole, real = (
+        rsbench.regress(**settings, real=real).regression.query("metric == 'rmse'")["value"].tolist()
+        for real in ((), "rooms")
+    )
+    assert whole[0] == whole[1] < whole[2] and real[0] == whole[0] < real[1]

@@ -64,6 +64,7 @@ def test_a_table_of_format_2_verifies_exports_and_is_not_attacked_again():
     rsbench.attack(config="table.toml", out="table")
     assert {card["attack"] for card in new_results(before, stored(Path("table")))} == {"square"}
     pd.testing.assert_frame_equal(pd.read_csv("table/accuracy.csv"), table)
+    assert json.loads(Path("table/settings.json").read_text())["settings"]["real"] == ["*"]
 
 
 def test_the_proofs_of_format_2_are_made_again_and_agree():
