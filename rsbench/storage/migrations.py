@@ -43,7 +43,7 @@ def stage(name: str, record: Card) -> Card:
         record = {"own_attacks": {}, "transfers": "transfer" in asked} | record
     if name == "uncertainty":
         record = {"has_witnesses": False} | record
-    data: Any = record.get("data", {})
+    data: Any = record.get("data") or {}
     if "features" in data and "layout" not in data:
         record = record | {"data": data | {"layout": Layout(tuple(map(Column, data["features"]))).recorded()}}
     if "test" in record:

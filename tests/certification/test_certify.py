@@ -224,7 +224,7 @@ def test_our_heads_are_certified_and_the_others_are_left_out_by_name(cli):
     assert [*table.index] == ["cnn", "edl", "rsnn"] and (table[0.01] >= 4).all() and not table[0.3].any()
     assert "bnn is left out" in result.notes[0] and "random" in result.notes[0] and "ensemble" in result.notes[1]
     assert "GELU" in cli("certify", "--backbone", "mlp", "--out", "other", status=2) and not Path("other").exists()
-    assert "linf and l2" in cli("certify", "--norm", "l0", status=2)
+    assert "linf or l2" in cli("certify", "--norm", "l0", status=2)
 
 
 def test_the_radius_is_cohens():

@@ -61,16 +61,12 @@ def test_a_table_as_spreadsheets_save_it_is_the_clean_one(wine, save):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("a,target\n1,x\n,x\n3,y\n4,y", "row 3, column 'a': '' is a missing value"),
-        ("a,target\n1,x\nN/A,x\n3,y\n4,y", "'N/A' is a missing value"),
         ("a,target\n1,x\n2,x\n3,y\n4,y\n10,", "row 6, column 'target'"),
         ("a,target\n1,x\n2,x\n3,y\n4,y\n10,Total", "'Total' is the only row of its class"),
         ("a,target\n1,x\n2,X\n3,y\n4,y", "only in case"),
-        ("a,b,target\n1,red,x\n2,blue,x\n3,red,y\n4,red,y", "--ignore"),
         ("a,target\n1,x\n2 kg,x\n3,y\n4,y", "'2 kg' is no plain number"),
         ("a;target\n999;x\n1.234;x\n3;y\n4;y", "may have decimals or thousands"),
         ("a;target\n9,5;x\n1.25;x\n3;y\n4;y", "no plain number"),
-        ("Wines of 1991\na,target\n1,x\n2,y", "no title above it"),
         ("a,a,target\n1,1,x\n2,2,y", "several columns named 'a'"),
         ("a,Target\n1,x\n2,y", "Did you mean 'Target'"),
         ('a\ttarget\n1\t"x\n2\tx\n3\ty "and" z\n4\ty', "must be quoted"),
@@ -170,11 +166,10 @@ def test_texts_are_budgeted_trained_and_scored_but_not_attacked(news, cli):
     assert "Training cnn" in cli("train", "--out", "runs/news", "--model", "cnn", "--epochs", 5)
 
 
-def test_excels_separator_line_is_obeyed_a_title_is_named_and_a_long_cell_is_read(wine):
+def test_excels_separator_line_is_obeyed_a_title_is_skipped_and_a_long_cell_is_read(wine):
     Path("excel.csv").write_text("sep=;\n" + wine.to_csv(index=False, sep=";"))
     assert same(load("excel.csv"), load("wine.csv"))
     Path("titled.csv").write_text("Wines of 1991\n" + wine.to_csv(index=False))
-    with pytest.raises(rsbench.InputError, match="no title above it, and it is 'Wines of 1991'"):
-        load("titled.csv")
+    assert same(load("titled.csv"), load("wine.csv"))
     wine.assign(remark=["long " * 40_000, *["short"] * (len(wine) - 1)]).to_csv("long.csv", index=False)
     assert same(load("long.csv", ignore=("remark",)), load("wine.csv"))

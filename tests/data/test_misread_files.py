@@ -63,9 +63,10 @@ def test_what_is_not_read_is_named():
 def test_parquet_files_get_advice():
     Path("d/data").mkdir(parents=True)
     Path("d/data/test-0.parquet").touch()
-    for source in ("d", "d/data/test-0.parquet"):
-        with pytest.raises(InputError, match="no parquet"):
-            load_dataset(source)
+    with pytest.raises(InputError, match="no folder of parquet"):
+        load_dataset("d")
+    with pytest.raises(InputError, match="Cannot read .* as a Parquet file"):
+        load_dataset("d/data/test-0.parquet")
 
 
 def test_one_class_under_two_spellings_is_refused():
