@@ -130,7 +130,7 @@ def test_the_gate_between_releases_fails_only_a_model_that_is_surely_worse(linea
 
     attack("old", "v1")
     attack("same", "v2", 0.05)
-    attack("biased", "v1", 4.0)
+    attack("biased", "v1", 4.0, expect_clean=0.75)
     attack("spared", "v1", attack="fgsm")
     assert "v2 is not shown to be worse" in cli("report", "old", "same", "--fail-if-worse")
     assert "v1 is worse than v1 in old" in cli("report", "old", "biased", "--fail-if-worse", "--out", "both", status=3)
