@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rsbench.config.settings import Settings
+from rsbench.core.domain import TOLERANCE
 from rsbench.core.errors import InputError
 from rsbench.data.arrays import are_channels_last, checked_inputs, checked_labels
 from rsbench.data.dataset import RowRules, Split, shuffled_if_grouped, without_labels
@@ -112,6 +113,12 @@ class Given:
                     "not 0 to 1. Check --mean and --std."
                 )
             values = values.clip(0, 1)
+        if self.layout and len(self.columns) and not has_bounds and (np.abs(values - 0.5) > 0.5 + TOLERANCE).any():
+            numbers = ", ".join(repr(column.name) for column in self.layout.columns if column.is_number)
+            raise InputError(
+                f"Give the range of valid values of {name}'s numbers ({numbers}) as --bounds, one pair for all or "
+                "(lows, highs); ε is then in their own units. For a table's file, ε is a share of each column's range."
+            )
         inputs = checked_inputs(values, name, has_bounds)
         if self.values:
             self.values.add(inputs, values)

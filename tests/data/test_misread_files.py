@@ -65,7 +65,7 @@ def test_parquet_files_get_advice():
     Path("d/data/test-0.parquet").touch()
     with pytest.raises(InputError, match="no folder of parquet"):
         load_dataset("d")
-    with pytest.raises(InputError, match="Cannot read .* as a Parquet file"):
+    with pytest.raises(InputError, match=r"Cannot read .* as a Parquet file"):
         load_dataset("d/data/test-0.parquet")
 
 

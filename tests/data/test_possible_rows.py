@@ -222,3 +222,19 @@ def test_a_network_is_proved_for_the_whole_numbers_within_eps():
     net[0].load_state_dict({"weight": torch.tensor([[0.0, 0], [1, 0]]), "bias": torch.tensor([4.5, 0])})
     proved = rsbench.certify(net, x, x["held"] > 4.5, eps=[0.9, 1.9], bounds=(0, 9)).certified
     assert proved["certified"].tolist() == [N, N, 0.8 * N] and not proved["undecided"].any()
+
+
+def test_a_frame_without_bounds_is_told_which_columns_need_them():
+    x = pd.DataFrame({"job": ["cook", "clerk"] * 10, "age": range(20, 40)})
+    with pytest.raises(rsbench.InputError, match=r"numbers \('age'\) as `bounds`"):
+        rsbench.evaluate(lambda rows: np.eye(2)[[0] * len(rows)], x, [0] * 20, 1)
+
+
+def test_a_narrow_interval_that_one_row_finds_serves_all():
+    x = pd.DataFrame({"job": ["cook", "clerk"] * 100, "gain": np.arange(200) % 7})
+
+    def narrow(rows):
+        return np.where((rows["gain"] == 1234).to_numpy()[:, None], [0.1, 0.9], [0.9, 0.1])
+
+    found = rsbench.evaluate(narrow, x, [0] * 200, 2000, bounds=(0, 9999), attack="adaptive")
+    assert found.robust_accuracy == 0

@@ -2,7 +2,8 @@
 
 For each target class, it first tries every single change, and all the helpful ones together, until none helps. That
 is exact for a linear model in L∞. It then makes random changes of several cells at once, from several starts.
-Later starts go to the samples that have come nearest to breaking.
+Some of the new values are those that served other samples best, since a tree's narrow interval is hard to hit and is
+the same for all. Later starts go to the samples that have come nearest to breaking.
 """
 
 import math
@@ -58,6 +59,8 @@ class _Search:
         self.points, self.values = self.x.clone(), self.x.new_full((len(self.x),), -torch.inf)
         self.pairs, self.highest = torch.arange(len(self.x), device=rows.device), self.values.clone()
         """Each run's pair of a sample and a target, and each pair's highest value."""
+        self.best = self.x.clone()
+        """Each pair's point of that value."""
         self._first = {name: getattr(self, name).clone() for name in _OF_RUNS}
 
     def _uniform(self, *shape: int) -> Tensor:
@@ -78,6 +81,8 @@ class _Search:
         moves = top >= self.values
         self.points[moves], self.values[moves] = points.view(trials.shape)[leader, runs][moves], top[moves]
         self.highest.scatter_reduce_(0, self.pairs, top, "amax")
+        is_best = top >= self.highest[self.pairs]
+        self.best[self.pairs[is_best]] = self.points[is_best]
         strongest = response.margin.view(len(trials), -1).argmax(0) * len(runs) + runs
         context.offer(self.rows, points[strongest], torch.full_like(runs, self.level), response.margin[strongest])
         return values
@@ -132,7 +137,10 @@ class _Search:
             shape = AT_ONCE, *self.x.shape
             # Half of the new values lie at an edge of their range. Where that is long, the others are spread over it.
             drawn = self.low.lerp(self.high, (2 * self._uniform(*shape) - 0.5).clamp(0, 1))
-            drawn = drawn.where(self._uniform(*shape) > 0.1, self.x)
+            donors = (self._uniform(*shape) * len(self.best)).long().clamp_max(len(self.best) - 1)
+            copied, lots = self.best.gather(0, donors.flatten(0, 1)).view(shape), self._uniform(*shape)
+            drawn = copied.where((lots > 0.5) & (self.low < copied) & (copied < self.high), drawn)
+            drawn = drawn.where(lots > 0.1, self.x)
             shares = 1 if is_start else max(1, len(self.movable)) ** -self._uniform(*shape[:2], 1)
             is_drawn = (self._uniform(*shape) < shares) & (self.low < self.high)
             self._try(self._with_random_swap(drawn.where(is_drawn, self.points), 1 if is_start else 0.3))
