@@ -73,7 +73,7 @@ def test_the_main_job_on_all_seven_competitors(trained_run, tmp_path, cli):
     interval = binomtest(row["correct"], row["n"]).proportion_ci(method="wilson")
     assert (row["ci_low"], row["ci_high"]) == pytest.approx(tuple(interval))
     manifest = json.loads((out / "manifest.json").read_text())
-    assert (manifest["format"], manifest["packages"]["torch"][:1], manifest["settings"]["limit"]) == (2, "2", 12)
+    assert (manifest["format"], manifest["packages"]["torch"][:1], manifest["settings"]["limit"]) == (3, "2", 12)
     assert "none false" in cli("verify", "--out", out)
     verdicts = pd.read_csv(out / "verdicts.csv", index_col="model")
     for name, row in verdicts.iterrows():
