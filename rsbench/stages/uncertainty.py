@@ -155,6 +155,7 @@ class UncertaintyStage(EvaluationStage):
             for samples in (outside, n, n):
                 workload.add(first + len(names) * (2 * schedule.steps + 3), samples, _ATTACKED_SHARE)
                 workload.add(schedule.probe, min(samples, 8) * len(names))
+                workload.add(schedule.queries * (not runner.draws), min(samples, 32) * len(names), _ATTACKED_SHARE)
             workload.add(first, n * bool(given.validation), _ATTACKED_SHARE)
         return f"{len(names)} scores at {len(self.grid)} ε"
 

@@ -1,10 +1,12 @@
-"""The attack on uncertainty scores. At each ε, from the smallest up, it has three phases.
+"""The attack on uncertainty scores. At each ε, from the smallest up, it has four phases.
 
 1. Ascent on the class scores, towards several classes. No head has flattened those, so this moves a saturated input.
 2. Ascent on each score itself, in its unsaturated form, from the best point known for it.
 3. Square on each score for a few samples, and for all of them if that beats the gradients.
+4. A new start by Square and then ascent for a few samples, and a far longer one for all if that gains much. A network
+   that was trained against ascent has local optima, which hold the first three.
 
-So it needs no more than the three chances that the judge gives a sample, ε and score of a random model.
+The first three use up the chances that the judge gives a sample, ε and score of a random model, so it gets no fourth.
 """
 
 from collections.abc import Iterator
@@ -20,7 +22,7 @@ from rsbench.attacks.context import AttackContext
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.oracle import ModelOracle, Response
 from rsbench.attacks.select_repair import with_repair
-from rsbench.attacks.square import FROM_A_START, PROBE, square_search
+from rsbench.attacks.square import FROM_A_START, PROBE, WHOLE, square_search
 from rsbench.core.choices import Effort
 from rsbench.threats import Ball
 from rsbench.uq.goals import ScoreGoal
@@ -32,6 +34,8 @@ _FIRST_STEP = 0.75  # of ε, in a search that goes on from an earlier one
 _MOMENTUM = 0.7
 _FIRST_BATCH = 8  # samples of each score that Square tries
 _MASKED = 0.25  # of the first batch: if Square wins more, the gradients are not to be trusted
+_NEW_STARTS = 32  # samples of each score that phase 4 tries
+_MUCH = 0.02  # of what the earlier phases have gained on those samples
 
 
 class ScoreSchedule(NamedTuple):
@@ -40,12 +44,13 @@ class ScoreSchedule(NamedTuple):
     steps: int
     probe: int
     queries: int
+    long_queries: int
 
 
 SCHEDULES: dict[Effort, ScoreSchedule] = {
-    "quick": ScoreSchedule(((1, 5),), 5, 8, 50),
-    "standard": ScoreSchedule(((9, 2), (2, 10)), 10, 24, 200),
-    "thorough": ScoreSchedule(((9, 15), (4, 50)), 40, 100, 1000),
+    "quick": ScoreSchedule(((1, 5),), 5, 8, 50, 250),
+    "standard": ScoreSchedule(((9, 2), (2, 10)), 10, 24, 200, 2000),
+    "thorough": ScoreSchedule(((9, 15), (4, 50)), 40, 100, 1000, 10_000),
 }
 
 
@@ -94,6 +99,7 @@ class ScoreAttack:
         self._oracle = replace(with_repair(context, keep_values=True).oracle, margin=MISCLASSIFICATION.margin)
         self._limits = (self.goal.aim.sign * self.enough).to(self._judge.values.device)
         self._stops = torch.tensor([self._stops_at(limits) for limits in self.enough]).to(context.x)
+        self._clean = self._judge.values[:, 0].clone()
         class_scores = self._oracle.query(context.x, context.rows).scores
         classes = self.goal.aim.classes_to_try(class_scores, context.labels, self._schedule.rounds[0][0])
         for self._level in range(len(context.grid)):
@@ -102,6 +108,8 @@ class ScoreAttack:
             for search, rows, columns in self._on_scores(self._open() & (self._best() > -torch.inf).to(classes.device)):
                 self._submit(rows, search.ascend(self._judge.witnesses[rows, columns], self._schedule.steps), columns)
             self._probe()
+            if not self._oracle.model.random:
+                self._leave_local_optima()
             if self.keeps_witnesses:
                 rows, columns = (self._judge.levels == self._level).nonzero().T
                 cells = torch.stack([self._judge.first + rows, self._judge.levels[rows, columns], columns], dim=1)
@@ -152,6 +160,28 @@ class ScoreAttack:
         for search, rows, columns in self._on_scores(self._open() & masked & ~spared):
             start = self._judge.witnesses[rows, columns]
             self._submit(rows, search.square(start, self._schedule.queries, FROM_A_START), columns)
+
+    def _leave_local_optima(self) -> None:
+        still_open, before = self._open(), self._unsaturated(self._best())
+        first = still_open & (still_open.cumsum(0) <= _NEW_STARTS)
+        self._start_again(first, self._schedule.queries)
+        earlier, gains = before - self._unsaturated(self._clean), self._unsaturated(self._best()) - before
+        # A gain is infinite where an allowed answer is found for the first time. Later gains there have no scale.
+        counted = first.to(gains.device) & (earlier.isfinite() | gains.isposinf())
+        earlier, gains = (one.where(counted & ~one.isnan(), 0).sum(0) for one in (earlier, gains))
+        is_held = (gains > _MUCH * earlier).to(first.device)
+        self._start_again(self._open() & is_held, self._schedule.long_queries)
+
+    def _start_again(self, chosen: Tensor, queries: int) -> None:
+        for search, rows, columns in self._on_scores(chosen):
+            start = search.square(None, queries, WHOLE).clone()
+            self._submit(rows, search.ascend(start, 2 * self._schedule.steps), columns)
+
+    def _unsaturated(self, values: Tensor) -> Tensor:
+        """Of the judge's values [n, S]."""
+        sign = self.goal.aim.sign
+        forms = [sign * unsaturated(name, sign * values[:, k]) for k, name in enumerate(self.goal.names)]
+        return torch.stack(forms, dim=1).where(values.isfinite(), values)
 
     def _on_scores(self, chosen: Tensor) -> Iterator[tuple[_Search, Tensor, Tensor]]:
         """One search for the ``chosen`` [n, S] pairs, if any. Sorted by column, a batch holds few kinds of score."""
