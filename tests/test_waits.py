@@ -85,5 +85,5 @@ def test_so_in_the_uncertainty_stage(model, trained_run, monkeypatch):
     shutil.copytree(trained_run, "run")
     with pretend() as gpu:
         steps = Steps(gpu, monkeypatch)
-        rsbench.uncertainty(out="run", model=model, device="cuda", uncertainty_eps="0.1")
+        rsbench.uncertainty(out="run", model=model, device="cuda", uncertainty_eps="0.1", effort="quick")
     steps.check()

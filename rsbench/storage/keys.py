@@ -17,7 +17,7 @@ from rsbench.threats import ThreatGrid
 from rsbench.training.loop import Recipe
 from rsbench.uq.attack import SCHEDULES
 
-_BUDGET, _TRAINING, _JUDGE, _SCORES, _SCORE_ATTACK = 1, 1, 1, 1, 1  # the versions
+_BUDGET, _TRAINING, _JUDGE, _SCORES, _SCORE_ATTACK = 1, 1, 1, 1, 2  # the versions
 _REGRESSOR, _REGRESSION_ATTACK, _ACTIVE, _PROOFS = 1, 1, 1, 2
 _RECIPE = ("epochs", "batch_size", "learning_rate", "cooldown", "weight_decay", "augmentation")
 BUDGETS, CHECKPOINTS, UNFINISHED, SHARDS, IMAGES = "budgets", "checkpoints", "unfinished", "shards", "images"
@@ -106,7 +106,7 @@ def attacked_scores(
 ) -> str:
     """``where`` is (seed, shard, norm, ε, images), and ``what`` (scores, clean values, far enough, what they fit)."""
     schedule = SCHEDULES[config.effort]
-    effort = schedule.rounds, schedule.steps, schedule.probe, schedule.queries
+    effort = schedule.rounds, schedule.steps, schedule.probe, schedule.queries, schedule.long_queries
     return digest([_SCORES, draws, aim, _SCORE_ATTACK, effort, *where, *what])
 
 

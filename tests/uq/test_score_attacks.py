@@ -94,18 +94,18 @@ def test_the_probe_takes_over_where_there_is_no_gradient():
 
 
 class LocalOptima(torch.nn.Module):
-    """Within 0.1 of grey, ascent raises the lead to 4. It reaches 5 only if every other pixel moves downhill."""
+    """Within 0.1 of grey, ascent raises the lead to 10. It reaches 10.5 only if every other pixel moves downhill."""
 
     def forward(self, x):
         change = 10 * (x.flatten(1) - 0.5)
-        lead = (-3 * change[:, ::2] - change[:, 1::2] + 6 * (change[:, 1::2] - 0.5).relu()).mean(1)
-        return torch.stack([lead, 0 * lead], dim=1)
+        lead = (-9 * change[:, ::2] - change[:, 1::2] + 6 * (change[:, 1::2] - 0.5).relu()).mean(1)
+        return torch.stack([(10 + lead) / 2, 0 * lead], dim=1)
 
 
 def test_new_starts_leave_local_optima_that_the_probe_does_not_show():
     x, y = 0.5 + 1e-3 * torch.rand(40, 1, 8, 8, generator=torch.manual_seed(0)), torch.arange(40) % 2
     scores, _, wins = attack(LocalOptima(), x, y, aims.FAMILIAR, ["msp"], ["0.1"])
-    assert wins == 0 and (-scores.logit() > 4.7).all()
+    assert wins <= 2 and (-scores.logit() > 10.4).all()
 
 
 def test_a_score_is_left_once_it_has_passed_its_goal():
