@@ -1,4 +1,4 @@
-"""The time of an epoch with each training method, over that of a plain one. Validation is included.
+"""The time of an epoch with a training method, over that of a plain one. Validation is included.
 
 The methods take turns, and each time is the median of three epochs.
 """
@@ -14,8 +14,8 @@ from rsbench.training.loop import Recipe, Trainer
 from rsbench.training.methods import METHODS
 from rsbench.training.registry import COMPETITORS
 
-CASES = {"mnist": ("strided-cnn", 4000), "cifar10": ("tiny-cifar", 2000)}
-"""(the backbone, the training images)."""
+CASES = [("mnist", "strided-cnn", 60_000), ("mnist", "strided-cnn", 4000), ("cifar10", "tiny-cifar", 2000)]
+"""(the data, the backbone, the most training images)."""
 EPOCHS = 3
 
 
@@ -34,10 +34,10 @@ def seconds(epochs):
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["fast"])
     flags, rows = parser.parse_args(), []
     names = ["cnn", *(f"cnn+{method}" for method in flags.methods)]
-    for source, (backbone, count) in CASES.items():
+    for source, backbone, count in CASES:
         data = harness.dataset(flags, source)
         runs = [epochs_of(name, data, backbone, count) for name in names]
         medians = np.median([[*map(seconds, runs)] for _ in range(EPOCHS)], axis=0)
