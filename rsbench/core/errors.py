@@ -4,7 +4,7 @@ import difflib
 import functools
 import importlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -64,3 +64,8 @@ def in_keywords(function: Callable[P, T]) -> Callable[P, T]:
             raise
 
     return translated
+
+
+def listed(names: Sequence[Any], form: str = "{!r}", most: int = 10) -> str:
+    shown = ", ".join(map(form.format, names[:most]))
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rsbench.core.domain import Domain
-from rsbench.core.errors import InputError
+from rsbench.core.errors import InputError, listed
 from rsbench.data.dataset import HASHED_AT_ONCE, Dataset, RowRules
 from rsbench.data.layout import EVERY_COLUMN, Layout
-from rsbench.data.possible_rows import PossibleRows, listed
+from rsbench.data.possible_rows import PossibleRows
 
 
 def with_domain(dataset: Dataset, bounds: str | None, fixed: tuple[str, ...], rules: RowRules) -> Dataset:

@@ -19,9 +19,8 @@ def column_places(present: Sequence[Any], wanted: Sequence[Any], table: str, own
     have, need = [*map(composed, present)], [*map(composed, wanted)]
     if have == need:
         return [*range(len(need))]
-    if sorted(have) != sorted(need) and sorted(underscored := [name.replace(" ", "_") for name in have]) == sorted(
-        need
-    ):
+    underscored = [name.replace(" ", "_") for name in have]
+    if sorted(have) != sorted(need) and sorted(underscored) == sorted(need):
         have = underscored  # as LightGBM reports them
     if sorted(have) != sorted(need) or len(set(have)) < len(have):
         raise InputError(

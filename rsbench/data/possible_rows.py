@@ -12,19 +12,13 @@ from torch import Tensor
 from rsbench.core.code_digest import code_digest
 from rsbench.core.constraints import Categories, Constraint, EmptyCells, OneWay, Rule, WholeNumbers
 from rsbench.core.domain import Domain
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.errors import InputError, listed, unknown
 from rsbench.core.user_code import load_function, users_code
 from rsbench.data.dataset import Dataset, RowRules
 from rsbench.data.layout import EVERY_COLUMN, Column, Layout
 from rsbench.data.units import OwnUnits
 
-_LISTED = 10
 _FEWEST_ROWS = 20  # that show columns to be one-hot
-
-
-def listed(names: Sequence[Any], form: str = "{!r}") -> str:
-    shown = ", ".join(map(form.format, names[:_LISTED]))
-    return shown + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
 
 
 def users_rule(valid: str | Callable[[Any], Any], units: OwnUnits, shape: tuple[int, ...]) -> Rule:
@@ -76,7 +70,7 @@ class PossibleRows:
     def _check_rules(self) -> None:
         rules, grouped = self.rules, [name for group in self.rules.one_hot for name in group]
         real = [name for name in rules.real if name != EVERY_COLUMN]
-        self._named([*grouped], "--one-hot")
+        self._named(grouped, "--one-hot")
         self._named(rules.categorical, "--categorical")
         for flag, names in {"--only-up": rules.only_up, "--only-down": rules.only_down, "--real": real}.items():
             if wrong := [one.name for one in self._named(names, flag) if not one.is_number or one.name in grouped]:

@@ -30,7 +30,7 @@ from rsbench.runners.attacks import AttackRunner
 from rsbench.runners.corruptions import corrupted_sets, measured
 from rsbench.runners.scores import Scorer
 from rsbench.uq import goals
-from rsbench.uq.attack import SCHEDULES
+from rsbench.uq.attack import FIRST_BATCH, NEW_STARTS, SCHEDULES
 from rsbench.uq.record import ScoreRecord
 from rsbench.uq.scores import KNOWN, SCORES, needing
 from rsbench.uq.scores.base import GRADIENT, TRAINING_DATA
@@ -154,8 +154,10 @@ class UncertaintyStage(EvaluationStage):
         for _ in runner.positive.eps:
             for samples in (outside, n, n):
                 workload.add(first + len(names) * (2 * schedule.steps + 3), samples, _ATTACKED_SHARE)
-                workload.add(schedule.probe, min(samples, 8) * len(names))
-                workload.add(schedule.queries * (not runner.draws), min(samples, 32) * len(names), _ATTACKED_SHARE)
+                workload.add(schedule.probe, min(samples, FIRST_BATCH) * len(names))
+                workload.add(
+                    schedule.queries * (not runner.draws), min(samples, NEW_STARTS) * len(names), _ATTACKED_SHARE
+                )
             workload.add(first, n * bool(given.validation), _ATTACKED_SHARE)
         return f"{len(names)} scores at {len(self.grid)} ε"
 

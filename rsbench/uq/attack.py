@@ -32,9 +32,9 @@ from rsbench.uq.scores.function import unsaturated
 
 _FIRST_STEP = 0.75  # of ε, in a search that goes on from an earlier one
 _MOMENTUM = 0.7
-_FIRST_BATCH = 8  # samples of each score that Square tries
+FIRST_BATCH = 8  # samples of each score that Square tries
 _MASKED = 0.25  # of the first batch: if Square wins more, the gradients are not to be trusted
-_NEW_STARTS = 32  # samples of each score that phase 4 tries
+NEW_STARTS = 32  # samples of each score that phase 4 tries
 _MUCH = 0.02  # of what the earlier phases have gained on those samples
 
 
@@ -150,7 +150,7 @@ class ScoreAttack:
 
     def _probe(self) -> None:
         still_open = self._open()
-        first = still_open & (still_open.cumsum(0) <= _FIRST_BATCH)
+        first = still_open & (still_open.cumsum(0) <= FIRST_BATCH)
         masked = first.new_zeros(first.shape[1])
         for search, rows, columns in self._on_scores(first):
             won = self._submit(rows, search.square(None, self._schedule.probe, PROBE), columns)
@@ -163,7 +163,7 @@ class ScoreAttack:
 
     def _leave_local_optima(self) -> None:
         still_open, before = self._open(), self._unsaturated(self._best())
-        first = still_open & (still_open.cumsum(0) <= _NEW_STARTS)
+        first = still_open & (still_open.cumsum(0) <= NEW_STARTS)
         self._start_again(first, self._schedule.queries)
         earlier, gains = before - self._unsaturated(self._clean), self._unsaturated(self._best()) - before
         # A gain is infinite where an allowed answer is found for the first time. Later gains there have no scale.

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from rsbench.core.errors import InputError, summary, unknown
+from rsbench.core.errors import InputError, listed, summary, unknown
 
 _WRAPPERS = re.compile(r"^(module\.|model\.|net\.)+")
 _COMPILED, _COMPILED_OR_PARALLEL = re.compile(r"_orig_mod\."), re.compile(r"(?<![^.])(module|_orig_mod)\.")
@@ -233,4 +233,4 @@ def _read(path: Path) -> Any:
 
 
 def _listed(keys: list[str]) -> str:
-    return ", ".join(map(str, keys[:5])) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
+    return listed(keys, "{}", most=5)

@@ -104,8 +104,9 @@ def _examples(store: Store, stage: dict[str, Any], classes: pd.DataFrame) -> Ite
                     example = Example(
                         model.name, entry.card["attack"], float(Fraction(eps)), names[int(label)], clean, point
                     )
-                    found.setdefault(int(row), []).append(_with_changes(example, stage["data"]))
-        yield from (min(found[row], key=lambda one: (one.eps, one.attack)) for row in sorted(found)[:_EXAMPLES])
+                    found.setdefault(int(row), []).append(example)
+        for row in sorted(found)[:_EXAMPLES]:
+            yield _with_changes(min(found[row], key=lambda one: (one.eps, one.attack)), stage["data"])
 
 
 def _with_changes(example: Example, data: dict[str, Any]) -> Example:
