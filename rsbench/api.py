@@ -148,10 +148,11 @@ def predict(files: str | Path | Sequence[str | Path], **settings: Any) -> pd.Dat
     """A row for each image and model of a run: its class, its scores, and whether it is accepted.
 
     With ``select=N``, a row for each of the N images to label next. A folder stands for all images under it.
+    If the run is of texts, a string that names no table's file is a text.
     """
     request = open_request("predict", **settings)
     try:
-        return predict_files(request, [Path(files)] if isinstance(files, str | Path) else [*map(Path, files)])
+        return predict_files(request, [files] if isinstance(files, str | Path) else [*files])
     finally:
         request.folder.store.release()
 

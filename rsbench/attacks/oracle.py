@@ -1,6 +1,6 @@
 """The model as attacks see it: batched, counted, and averaged over fresh draws if it is random."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -85,6 +85,17 @@ class ModelOracle:
             response.gradient.nan_to_num_(0.0)
         return response
 
+    def values(self, x: Tensor, rows: Tensor, read: Callable[[Outputs], Tensor], draws: Sequence[int]) -> Tensor:
+        """Whatever ``read`` makes of one forward pass, with no gradient."""
+        (values,) = self.batcher.map(lambda part, these: (read(self._outputs(part, these, draws)),), x, rows)
+        self.counter.count(len(x) * max(1, len(draws)))
+        return values
+
+    def _outputs(self, x: Tensor, rows: Tensor, draws: Sequence[int]) -> Outputs:
+        raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
+        targets = None if self.targets is None else self.targets[rows]
+        return Outputs(self.model, raw, self.labels[rows], rows, features, self.rule, targets)
+
     def _smoothed(self, x: Tensor, rows: Tensor, loss: Loss) -> Tensor:
         plain, total = replace(self, jitter=0.0, eot_draws=1), torch.zeros_like(x)
         for _ in range(self.eot_draws):
@@ -96,12 +107,10 @@ class ModelOracle:
         with torch.set_grad_enabled(loss is not None):
             x = x.detach().requires_grad_(loss is not None)
             with loss.relus(rows) if isinstance(loss, Softened) else nullcontext():
-                raw, features = with_features(lambda x: self.model(x, draws), x, self.features_of)
-            targets = None if self.targets is None else self.targets[rows]
-            outputs = Outputs(self.model, raw, self.labels[rows], rows, features, self.rule, targets)
+                outputs = self._outputs(x, rows, draws)
             values = (loss or self.margin)(outputs)
             gradient = input_gradient(values, x) if loss else x.new_empty(0)
-        outputs = outputs._replace(raw=raw.detach())
+        outputs = outputs._replace(raw=outputs.raw.detach())
         if loss and loss != self.margin:
             values = self.margin(outputs)
         return Response(values.detach().float().to(x.device), outputs.class_scores(), gradient)

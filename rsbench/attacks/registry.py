@@ -17,8 +17,10 @@ from rsbench.attacks.libraries import art, autoattack, torchattacks
 from rsbench.attacks.libraries.bridge import parse_call
 from rsbench.attacks.libraries.own import own_attack
 from rsbench.attacks.targeted import NEXT, PREFIX, RANDOM, Toward, is_targeted
+from rsbench.attacks.text.answers import greedy
 from rsbench.core.errors import InputError, unknown
 from rsbench.threats import Linf, Threat, ThreatGrid
+from rsbench.threats.text import TextThreat
 
 
 def _stepped(config: AttackConfig, grid: ThreatGrid) -> int:
@@ -68,6 +70,14 @@ _OURS = (
         threat=Threat,
         passes=lambda _, grid: CORNERS * len(grid),
         any_goal=True,
+        needs_gradient=False,
+    ),
+    _Aimable(
+        "greedy",
+        greedy,
+        "For texts: TextFooler's search, with words ranked by their deletion",
+        lambda *_: 40,
+        threat=TextThreat,
         needs_gradient=False,
     ),
     _Aimable(

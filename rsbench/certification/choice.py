@@ -2,6 +2,7 @@
 
 import torch
 
+from rsbench.certification.enumeration import Enumeration
 from rsbench.certification.prover import Prover
 from rsbench.certification.region import ORDERS
 from rsbench.certification.trace import NotCertifiable
@@ -14,8 +15,12 @@ from rsbench.threats import ThreatGrid
 
 
 @torch.no_grad()
-def prover_for(model: Classifier, test: Split, grid: ThreatGrid, device: torch.device) -> Prover | TreeProver:
+def prover_for(
+    model: Classifier, test: Split, grid: ThreatGrid, device: torch.device
+) -> Prover | TreeProver | Enumeration:
     """Refuses a model of which nothing can be proved under this threat."""
+    if grid.norm.takes_text:
+        return Enumeration(model)
     if isinstance(model, Wrapped) and isinstance(model.module, FromEstimator) and not model.random:
         return TreeProver(model, as_pixels(test.images(), device), grid)
     if grid.norm.order not in ORDERS:

@@ -23,7 +23,7 @@ from rsbench.core.deadline import Deadline, TimeUp
 from rsbench.core.seeds import make_generator
 from rsbench.threats import ThreatGrid
 
-METHODS = ("", "crown", "tuned-slopes", "branch-and-bound", "milp", "trees")
+METHODS = ("", "crown", "tuned-slopes", "branch-and-bound", "milp", "trees", "enumeration")
 """The store has their places, so a new one goes at the end."""
 _CHECKED_POINTS, _CLASSES = 3, 64  # the latter are bounded at a time
 _LEAST_MARGIN, _ROUNDING_FACTOR, _MOST_DIFFERENCE = 1e-5, 10, 1e-3  # the first and last as shares of the scores

@@ -127,7 +127,7 @@ for _name, _stage in STAGES.items():
 @main.command(cls=CommandWithSettings)
 @click.argument("files", nargs=-1, required=True)
 def predict(files: tuple[str, ...], **flags: Any) -> None:
-    """Classify images, or the rows of a file, and accept or reject each answer.
+    """Classify images, texts, or the rows of a file, and accept or reject each answer.
 
     The first --score decides (default: entropy). Random-set models also give the sets with the most mass.
     With --select, the run's first model lists the images to label next, one a line.
@@ -188,7 +188,7 @@ def report(folders: tuple[str, ...], out: str | None, name: tuple[str, ...], fai
 @click.option("--to", metavar="DIR", help="Where the files go. Default: adversarial/ in the run folder.")
 @click.option("--model", metavar="NAME", help="Only this model's.")
 def export(folder: str | None, out: str, to: str | None, model: str | None) -> None:
-    """Write each model's adversarial examples as an .npz file.
+    """Write each model's adversarial examples as an .npz or .csv file.
 
     The run must have been made with --save-adversarial. A sample that was not broken is left as it is.
     """

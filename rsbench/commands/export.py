@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rsbench.core.errors import unknown
+from rsbench.core.texts import decoded
 from rsbench.data.layout import Layout
 from rsbench.report.tables import as_text
 from rsbench.runners.examples import attacked, saved_with_labels
@@ -17,7 +18,7 @@ from rsbench.storage.files import write_atomically
 def export(out: str | Path, to: str | Path | None = None, model: str | None = None) -> list[Path]:
     """Write each model's adversarial examples into ``to``, by default ``out``/adversarial.
 
-    They are an ``.npz`` file; or for a table with words, a ``.csv`` file.
+    They are an ``.npz`` file; or for texts and for a table with words, a ``.csv`` file.
     """
     (_, stage, models), files = attacked(Path(out)), list[Path]()
     layout = Layout.from_record(stage["data"])
@@ -27,8 +28,11 @@ def export(out: str | Path, to: str | Path | None = None, model: str | None = No
         found, arrays = saved_with_labels(Path(out), (name, seed))
         arrays |= {"x_test": found.at(None).numpy(), "x_clean": found.clean.numpy()}
         arrays |= {"eps": np.where(np.isinf(found.eps), np.nan, found.eps), "attack": found.attacks.astype(str)}
-        if layout and layout.with_words:
-            suffix, content = "csv", _as_csv(layout, arrays)
+        if stage["data"].get("kind") == "text":
+            texts = pd.DataFrame({"text": decoded(found.at(None)), "clean": decoded(found.clean)})
+            suffix, content = "csv", _as_csv(texts, arrays)
+        elif layout and layout.with_words:
+            suffix, content = "csv", _as_csv(layout.frame(arrays["x_test"]), arrays)
         else:
             np.savez(stream := io.BytesIO(), **arrays)  # type: ignore[arg-type]
             suffix, content = "npz", stream.getvalue()
@@ -39,8 +43,8 @@ def export(out: str | Path, to: str | Path | None = None, model: str | None = No
     return files
 
 
-def _as_csv(layout: Layout, arrays: dict[str, np.ndarray]) -> bytes:
+def _as_csv(rows: pd.DataFrame, arrays: dict[str, np.ndarray]) -> bytes:
     about = pd.DataFrame({name: arrays[name] for name in ("index", "y_test", "eps", "attack")})
-    table = pd.concat([about, layout.frame(arrays["x_test"]).astype(object)], axis=1)
+    table = pd.concat([about, rows.astype(object)], axis=1)
     table = table.map(lambda cell: as_text(cell) if isinstance(cell, str) else cell)
     return table.rename(columns=lambda name: as_text(str(name))).to_csv(index=False, lineterminator="\n").encode()

@@ -19,12 +19,13 @@ from rsbench.core.classifier import decide
 from rsbench.core.compute import batcher_for
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.seeds import make_generator
+from rsbench.core.texts import are_texts
 from rsbench.data.dataset import as_pixels
 from rsbench.data.loaders import is_loader
 from rsbench.inputs.handles import ModelHandle
 from rsbench.inputs.in_memory import Passed
 from rsbench.pipeline.in_memory import keywords_of
-from rsbench.pipeline.preflight import check_resolution
+from rsbench.pipeline.preflight import check_threat
 from rsbench.report.results import Examples
 
 _OF_RUNS = {
@@ -51,18 +52,19 @@ class Perturbed:
 
 
 def perturb(
-    model: Any, x: Any, y: Any, eps: Any, attack: Any = "pgd", norm: Any = "linf", seed: int = 0, **settings: Any
+    model: Any, x: Any, y: Any, eps: Any, attack: Any = None, norm: Any = None, seed: int = 0, **settings: Any
 ) -> Perturbed:
     """Attack a batch ``x`` [n, ...] with true labels ``y`` [n]. The settings are those of `evaluate`.
 
     It writes and prints nothing, and leaves the model's mode and gradients as they were. A sample that is wrong
-    already is returned as it is.
+    already is returned as it is. The default is ``pgd`` in L∞, or for texts ``adaptive`` on words.
     """
     known = [name for name in keywords_of("attack") if name not in _OF_RUNS]
     if strange := settings.keys() - {*known}:
         raise unknown("keyword", min(strange), known)
     if is_loader(x):
         raise InputError("perturb takes one batch. Call it for each batch of the loader, or use evaluate.")
+    attack = attack or ("adaptive" if are_texts(x) else "pgd")
     passed, spec = Passed(model, x, y, settings), FROM_PYTHON + name_of(attack) if callable(attack) else attack
     values = settings | {"eps": eps, "norm": norm, "attack": spec, "seeds": seed}
     checked = checked_settings({name: plain(value) for name, value in values.items() if value is not None})
@@ -73,8 +75,7 @@ def perturb(
     with passed.opened(checked, "attack") as given:
         handle, test = given.model, given.model.dataset.test
         grid = replace(grid, domain=handle.dataset.domain)
-        grid.check(handle.dataset.shape, handle.dataset.kind, grid.domain)
-        check_resolution(handle.dataset, grid)
+        check_threat(handle.dataset, grid)
         deployed = DeployedModel(handle.load(), checked.draws, batcher_for(checked.batch_size, given.device))
         surrogate = replace(deployed, model=given.surrogate.load()) if given.surrogate else None
         if attacks[0].needs_surrogate and not surrogate:

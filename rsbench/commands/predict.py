@@ -15,6 +15,8 @@ from rsbench.data.dataset import Dataset, Split
 from rsbench.data.folders import files_split, images_under
 from rsbench.data.pictures import survey
 from rsbench.data.pools import joined
+from rsbench.data.table_files import is_table_file
+from rsbench.data.text import text_split
 from rsbench.data.unlabelled import load_ood
 from rsbench.pipeline.command import Command
 from rsbench.pipeline.context import Context
@@ -32,14 +34,19 @@ MAX_FILES, MAX_SELECTED = 1000, 2000
 _CHECKED = 256  # test images, on which a user's normalisation is checked
 
 
-def predict_files(request: Request, places: Sequence[Path]) -> pd.DataFrame:
+def predict_files(request: Request, places: Sequence[str | Path]) -> pd.DataFrame:
     """The run's data gives the classes, the images' shape and the thresholds. Its settings stay as they are."""
     count, request.forgetful, tables, images = request.settings.select, True, [], {}
     stage = UncertaintyStage("uncertainty", Command(PREDICT, request))
     stage.limit = min(stage.limit or _CHECKED, _CHECKED)
     slots = [*(context := context_of([stage])).datasets().items()][: 1 if count else None]
     for dataset in {dataset for _, dataset in slots}:
-        files, images[dataset] = (_images if dataset.kind == "image" else _rows)(context, dataset, places)
+        if dataset.kind == "text" and not any(isinstance(one, Path) or is_table_file(Path(str(one))) for one in places):
+            files, images[dataset] = [*map(str, places)], text_split(places, "The list to predict")
+        else:
+            files, images[dataset] = (_images if dataset.kind == "image" else _rows)(
+                context, dataset, [*map(Path, places)]
+            )
         if count and count > min(len(files), MAX_SELECTED):
             raise InputError(
                 f"--select cannot be {count}: there are {len(files)} samples, and the limit is {MAX_SELECTED}."

@@ -26,10 +26,12 @@ from rsbench.core.compute import Batcher, device_of, resolve_device
 from rsbench.core.constraints import Rule
 from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
+from rsbench.core.lexicon import WORDNET
 from rsbench.core.user_code import load_function
 from rsbench.data.dataset import Split, as_pixels
 from rsbench.data.layout import Layout
 from rsbench.data.possible_rows import users_rule
+from rsbench.data.synonyms import lexicon_of
 from rsbench.data.units import OwnUnits
 from rsbench.inputs import external
 from rsbench.models.external.adapters import as_module
@@ -131,8 +133,11 @@ class _Checker:
 
     @cached_property
     def _domain(self) -> Domain:
-        """With the user's own rule, of which a manifest has only the name."""
+        """With the synonyms, or the user's own rule, of which a manifest has only the name."""
         data, domain = self.stage["data"], Domain.from_record(self.stage["data"])
+        if named := domain.lexicon:
+            table = None if named.source == WORDNET else self.store.require(keys.SYNONYMS, named.source).card["table"]
+            return replace(domain, lexicon=lexicon_of(table, named.keep, Path("data")))
         if not domain.constraint(Rule):
             return domain
         if (valid := self.valid or self.stage["settings"]["valid"]) == PASSED_RULE:

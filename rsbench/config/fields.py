@@ -36,8 +36,8 @@ class Use(NamedTuple):
 class Traits(NamedTuple):
     names: Literal["file", "code", "data"] | None = None
     """What its value may be the path of, which is then made absolute."""
-    fits: Kind | None = None
-    """The one kind of data that it applies to."""
+    fits: Kind | tuple[Kind, ...] | None = None
+    """The only kinds of data that it applies to."""
     reset_by: tuple[str, ...] = ()
     """A run folder forgets it when one of these settings changes."""
     is_remembered: bool = True

@@ -9,7 +9,14 @@ from typing import Any
 from rsbench.attacks.libraries.own import FROM_PYTHON, name_of
 from rsbench.config.axes import combinations_of, is_axis
 from rsbench.config.fields import GENERATED, plain, traits_of
-from rsbench.config.settings import PASSED_RULE, checked_settings, read_settings_file, settings_type, traits
+from rsbench.config.settings import (
+    PASSED_SYNONYMS,
+    checked_settings,
+    read_settings_file,
+    settings_type,
+    take_objects,
+    traits,
+)
 from rsbench.core.deadline import QueryBudget
 from rsbench.core.errors import InputError
 from rsbench.data.load import NAMES, data_name
@@ -44,8 +51,7 @@ class Request:
         self.functions: dict[str, Callable[..., Any]] = {}
         """The attacks that were passed from Python."""
         given = {**given, "attack": self._named(given.get("attack"))}
-        self.valid = given["valid"] if callable(given.get("valid")) else None
-        given |= {"valid": PASSED_RULE} if self.valid else {}
+        self.objects = take_objects(given)
         from_file = _anchored(_renamed(from_file, renamed), config.parent if config else Path())
         self.flags = flags = _anchored(_renamed(given, renamed), Path())
         if flags.keys() & _SPLITS:
@@ -134,7 +140,7 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         return absolute(source) if source not in (*NAMES, STAND_IN) and _is_path(source, base) else source
 
     anchors: dict[str | None, Callable[[Any], Any]] = {
-        "file": lambda path: path if path in (None, GENERATED) else absolute(path),
+        "file": lambda path: path if path in (None, GENERATED, PASSED_SYNONYMS) else absolute(path),
         "code": lambda spec: anchored(spec, absolute),
         "data": data,
     }

@@ -89,9 +89,11 @@ class Data(Section):
     )
     keep: Texts = _of_data(
         (),
-        "COLUMN...",
-        "For a table: a column that is a feature, though it looks like an ID.",
-        fits="table",
+        "NAME...",
+        "For texts: words that attacks never change. For a table: a column that is a feature, though it looks like "
+        "an ID.",
+        fits=("table", "text"),
+        in_memory=True,
         uses=_REGRESS,
     )
     bit_depth: int | None = _of_data(
@@ -132,7 +134,17 @@ class Data(Section):
     valid: Text | None = _of_rows(
         None, "FILE.py:function", "For a table: says of each row of a data frame whether it is possible.", names="code"
     )
-    max_tokens: int = _of_data(128, "N", "How many tokens of each text are read. Default: 128.", ge=4, le=2**15)
+    synonyms: Text | None = _of_rows(
+        None, "FILE.json", "For texts: the candidates of each word. Default: WordNet's.", names="file", fits="text"
+    )
+    max_tokens: int | None = _of_data(
+        None,
+        "N",
+        "The tokens of each text that competitors and hf: models read. Default: 128, and the model's own limit.",
+        ge=4,
+        le=2**15,
+        in_memory=True,
+    )
     test_share: float | None = setting(
         None,
         "SHARE",
@@ -340,10 +352,10 @@ class Training(Section):
 
 class Threat(Section):
     norm: fields.Norm = setting(
-        "linf",
+        _by_kind(image="linf", table="linf", text="words"),
         "NAMES",
-        "How a perturbation is measured: linf (default), l2, l1, l0 (ε counts pixels) or patch (ε is its side). With "
-        "several, --eps is such as 'linf=0:8/255;l0=0:10'.",
+        "How a perturbation is measured: linf (default), l2, l1, l0 (ε counts pixels), patch (ε is its side) or "
+        "spatial; for texts, words (default) or typos. With several, --eps is such as 'linf=0:8/255;l0=0:10'.",
         in_memory=True,
         uses={"regress": Use("How a perturbation is measured: linf (default), l2, l1 or l0.", "NAME")},
     )
@@ -394,7 +406,8 @@ class Sweep(Section):
     attack: Names | None = setting(
         None,
         "NAMES...",
-        "fgsm, pgd-published, pgd-own, pgd, margin, square, transfer, noise, adaptive (default: all nine); "
+        "fgsm, pgd-published, pgd-own, pgd, margin, square, transfer, noise, adaptive, or for texts greedy "
+        "(default: all that apply); "
         "'torchattacks:NAME(option=value)'; art:NAME; or your own function(model, x, y, eps) as FILE.py:function.",
         names="code",
         in_memory=True,

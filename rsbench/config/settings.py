@@ -16,14 +16,15 @@ from rsbench.config.sections import AllSections, ExternalModel, ExternalModelCon
 from rsbench.core.choices import Kind
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.grid import by_norm, for_norm, parse_grid
+from rsbench.core.lexicon import Lexicon
 from rsbench.data.dataset import RowRules
+from rsbench.data.synonyms import lexicon_of
 from rsbench.data.table_files import is_table_file
 from rsbench.models.backbones import check_fits
-from rsbench.models.external.loaders import is_users
 from rsbench.threats import ThreatGrid, find_norm
 
 _MAX_FILE_BYTES = 2**20
-PASSED_RULE = f"{FROM_PYTHON}valid"
+PASSED_RULE, PASSED_SYNONYMS = f"{FROM_PYTHON}valid", f"{FROM_PYTHON}synonyms"
 FOR_ONE_MODEL = tuple(name for name in ExternalModel.model_fields if name != "expect_clean")
 ADDED_SECTIONS: list[type[Section]] = []
 """Those that stages declare in their own files."""
@@ -43,6 +44,14 @@ class Settings(AllSections):
         if not valid and self.valid == PASSED_RULE:
             raise InputError("This run's rule was passed from Python. Give it again as --valid.")
         return replace(RowRules(**{name: getattr(self, name) for name in vars(RowRules())}), valid=valid or self.valid)
+
+    def lexicon(self, synonyms: Any = None) -> Lexicon | None:
+        """``synonyms`` is the table, if that was passed from Python."""
+        if self.kind != "text":
+            return None
+        if synonyms is None and self.synonyms == PASSED_SYNONYMS:
+            raise InputError("This run's synonyms were passed from Python. Give them again as --synonyms.")
+        return lexicon_of(self.synonyms if synonyms is None else synonyms, self.keep, Path(self.data_root))
 
     @property
     def option_tables(self) -> dict[str, dict[str, Any]]:
@@ -65,8 +74,8 @@ class Settings(AllSections):
         given = [one for one in (text, self.eps) if one is not None]
         for name in (name for one in given if "=" in one for name in by_norm(one)):
             find_norm(name)
-        texts = *(for_norm(one, self.norm) for one in given), "0" if self.text else norm.default_grid
-        eps = parse_grid(next(one for one in texts if one is not None), norm.counts_pixels)
+        texts = *(for_norm(one, self.norm) for one in given), norm.default_grid
+        eps = parse_grid(next(one for one in texts if one is not None), norm.is_count)
         if not self.bounds and (why := norm.why_too_large(float(eps[-1]))):
             raise InputError(f"{why}.")
         return ThreatGrid(norm, eps)
@@ -128,7 +137,11 @@ def check_kind(settings: Settings) -> None:
         raise InputError("--text also needs --target, the column that holds the classes.")
     lacks_target = not settings.target and is_table_file(Path(settings.data))
     for name, field in Settings.model_fields.items() if not lacks_target else ():
-        if traits_of(field).fits not in (None, kind) and getattr(settings, name) not in (field.default, "none"):
+        fits = traits_of(field).fits or kind
+        if kind not in ((fits,) if isinstance(fits, str) else fits) and getattr(settings, name) not in (
+            field.default,
+            "none",
+        ):
             raise InputError(f"--{name.replace('_', '-')} does not apply to {kind} data. Leave it out.")
     if settings.freeze_backbone and (kind != "image" or not settings.pretrained):
         raise InputError(
@@ -140,5 +153,13 @@ def check_kind(settings: Settings) -> None:
         )
     if settings.backbone and settings.target:
         check_fits(settings.backbone, kind)
-    if kind == "text" and (settings.models or any(map(is_users, (*(settings.model or ()), settings.surrogate or "")))):
-        raise InputError("A trained model of your own cannot take texts. Have rsbench train it with --competitor.")
+
+
+def take_objects(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The rule and the table of synonyms that were passed from Python. A text takes the place of each."""
+    found = {}
+    if callable(keywords.get("valid")):
+        found["valid"], keywords["valid"] = keywords["valid"], PASSED_RULE
+    if isinstance(keywords.get("synonyms"), Mapping):
+        found["synonyms"], keywords["synonyms"] = keywords["synonyms"], PASSED_SYNONYMS
+    return found

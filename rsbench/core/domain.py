@@ -12,6 +12,7 @@ from torch import Tensor
 from rsbench.core.choices import Kind
 from rsbench.core.compute import constants
 from rsbench.core.constraints import Categories, Constraint, constraint_from
+from rsbench.core.lexicon import Lexicon
 
 TOLERANCE = 1e-6  # float32(x + ε) can lie this far outside the exact ball
 C = TypeVar("C", bound=Constraint)
@@ -29,6 +30,8 @@ class Domain:
     """Whether the user gave the limits, so that 1 need not be the size of a feature's range."""
     constraints: tuple[Constraint, ...] = ()
     """The features of categories are also ``fixed``: they are no part of a ball, and change only by swaps."""
+    lexicon: Lexicon | None = None
+    """Of texts."""
 
     @classmethod
     def of(cls, kind: Kind) -> Self:
@@ -82,6 +85,8 @@ class Domain:
 
     def nearby(self, x: Tensor, noise: Tensor) -> Tensor:
         """Valid inputs a little away from ``x``, to try a model on. ``noise`` lies in [0, 1]."""
+        if self.lexicon:
+            return x.roll(-1, -1)  # the first character goes to the end
         return self.project(x, (x + (noise - 0.5) / 16).clamp(*self.limits(x)))
 
     @cached_property
@@ -101,6 +106,8 @@ class Domain:
 
     def recorded(self) -> dict[str, Any]:
         """For manifests and keys; empty unless the user has shaped it. JSON has no infinity, so numbers are text."""
+        if self.lexicon:
+            return {"lexicon": self.lexicon.recorded()}
         if not (self.fixed or self.own_units or self.constraints):
             return {}
         texts = [" ".join(map(repr, torch.as_tensor(one).flatten().tolist())) for one in (self.low, self.high)]
@@ -109,9 +116,11 @@ class Domain:
 
     @classmethod
     def from_record(cls, data: Mapping[str, Any]) -> Self:
-        """``data`` is what a manifest says of the data."""
+        """``data`` is what a manifest says of the data. That holds no synonyms, and no rule of the user's."""
         if not (record := data.get("domain")):
             return cls.of(data.get("kind", "image"))
+        if lexicon := record.get("lexicon"):
+            return cls(-math.inf, math.inf, lexicon=Lexicon(lexicon["source"], tuple(lexicon["keep"])))
         low, high = ([*map(float, record[name].split())] for name in ("low", "high"))
         limits = (torch.tensor(values) if len(values) > 1 else values[0] for values in (low, high))
         constraints = tuple(map(constraint_from, record.get("constraints", ())))

@@ -10,16 +10,23 @@ from torch import Tensor
 
 from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError, listed
+from rsbench.core.lexicon import Lexicon
 from rsbench.data.dataset import HASHED_AT_ONCE, Dataset, RowRules
 from rsbench.data.layout import EVERY_COLUMN, Layout
 from rsbench.data.possible_rows import PossibleRows
 
 
-def with_domain(dataset: Dataset, bounds: str | None, fixed: tuple[str, ...], rules: RowRules) -> Dataset:
+def with_domain(
+    dataset: Dataset, bounds: str | None, fixed: tuple[str, ...], rules: RowRules, lexicon: Lexicon | None = None
+) -> Dataset:
     """``bounds`` is the JSON of (low, high). The test samples must lie within them."""
     rows = PossibleRows(dataset, dataset.layout, rules) if dataset.layout else None
     if not rows and (asked := [name for name, value in vars(rules).items() if value and value != (EVERY_COLUMN,)]):
         raise InputError(f"--{asked[0].replace('_', '-')} serves the rows of a table, and {dataset.name} is none.")
+    if dataset.kind == "text":
+        if bounds or fixed:
+            raise InputError("--bounds and --fixed serve numbers. Name the words that may not change with --keep.")
+        return replace(dataset, given_domain=replace(dataset.domain, lexicon=lexicon or Lexicon()))
     domain, frozen = dataset.domain, rows.features_of(fixed, "--fixed") if rows else _numbered(dataset, fixed)
     if bounds is not None:
         low, high = (_limit(np.array(part, float), k, dataset) for k, part in enumerate(json.loads(bounds)))

@@ -1,6 +1,6 @@
 """Labelled samples, in splits that decode only the rows that are asked for.
 
-A table's row or a text's tokens are held as an image of one channel and one line, so that all stages serve them too.
+A table's row or a text is held as an image of one channel and one line, so that all stages serve those too.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from rsbench.core.compute import Batcher
 from rsbench.core.digest import digest
 from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
+from rsbench.core.lexicon import Lexicon
 from rsbench.core.progress import progress_bar
 from rsbench.data.given_values import GivenValues
 from rsbench.data.layout import Layout
@@ -57,6 +58,8 @@ class Split:
     """Of each row of a source that is a folder."""
     given: Callable[[np.ndarray], Any] | None = None
     """Rows of a source that is no images to the user's own values: an array, or a data frame."""
+    hashed_as: Callable[[Tensor], Tensor] = lambda images: images
+    """Training texts are hashed as their tokens, so that a checkpoint's key covers the tokeniser too."""
 
     def __len__(self) -> int:
         return len(self.index)
@@ -83,7 +86,7 @@ class Split:
         chunks = []
         with progress_bar("Reading images", len(self)) as bar:
             for start in range(0, len(self), HASHED_AT_ONCE):
-                chunks.append(digest(images := self[start : start + HASHED_AT_ONCE].images()))
+                chunks.append(digest(self.hashed_as(images := self[start : start + HASHED_AT_ONCE].images())))
                 bar.update(len(images))
         return digest([self.labels, *chunks])
 
@@ -188,6 +191,7 @@ class View:
     fixed: tuple[str, ...] = ()
     pixels: PixelFormat = field(default_factory=PixelFormat)
     rules: RowRules = RowRules()
+    lexicon: Lexicon | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,6 +236,10 @@ class Dataset:
     def shape(self) -> tuple[int, ...]:
         """(C, H, W), unless the kind is ``array``."""
         return self.decoder.shape if self.decoder else tuple(self.test[:1].images().shape[1:])
+
+    def fits(self, split: Split) -> bool:
+        """Whether its samples have the shape of the data's. Texts may have any length."""
+        return self.kind == "text" or tuple(split[:1].images().shape[1:]) == self.shape
 
     @cached_property
     def class_names(self) -> tuple[str, ...]:

@@ -48,7 +48,7 @@ def load_dataset(
     if view.classes:
         dataset = with_classes(dataset, Path(view.classes))
     dataset = with_samples(dataset, Path(view.samples)) if view.samples else dataset
-    return with_domain(dataset, view.bounds, view.fixed, view.rules)
+    return with_domain(dataset, view.bounds, view.fixed, view.rules, view.lexicon)
 
 
 def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Dataset:
@@ -67,7 +67,7 @@ def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Datase
             raise InputError(f"Name the column of {path.name} that holds the classes with --target. It has {listed}.")
         file = read_table_file(path, view.columns.decimal, 1 + len(view.columns.ignore))
         return (
-            load_text(file, view.columns, view)
+            load_text(file, view.columns, view, for_training)
             if view.columns.text
             else load_table(file, view.columns, view, for_training)
         )

@@ -12,7 +12,8 @@ _MOST_BYTES = 2**28
 
 def _hashes(split: Split) -> Counter[int]:
     parts = (as_pixels(split[start : start + _AT_ONCE].images()).numpy() for start in range(0, len(split), _AT_ONCE))
-    return Counter(hash(sample.tobytes()) for part in parts for sample in part)
+    # Texts are filled up with zeros, to the width of their own split.
+    return Counter(hash(sample.tobytes().rstrip(b"\0")) for part in parts for sample in part)
 
 
 def copied_share(split: Split, test: Split, limit: int | None = None) -> float:

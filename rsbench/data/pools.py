@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rsbench.core.domain import Domain
 from rsbench.core.seeds import make_generator
@@ -30,6 +31,9 @@ def joined(*parts: Split) -> Split:
     def read(rows: np.ndarray) -> Tensor:
         owners = np.searchsorted(starts, rows, side="right") - 1
         pieces = [as_pixels(parts[k][rows[owners == k] - starts[k]].images()) for k in np.unique(owners)]
-        return torch.cat(pieces)[owners.argsort(kind="stable").argsort()]
+        width = max(piece.shape[-1] for piece in pieces)  # those of texts differ
+        return torch.cat([F.pad(piece, (0, width - piece.shape[-1])) for piece in pieces])[
+            owners.argsort(kind="stable").argsort()
+        ]
 
     return Split(np.arange(starts[-1]), torch.cat([part.labels for part in parts]), read)

@@ -21,7 +21,7 @@ from rsbench.data.lists import relabelled
 from rsbench.data.names import are_numbers, class_places
 from rsbench.data.pictures import Framing, PixelFormat, resized_and_cropped
 from rsbench.inputs.handles import ModelHandle, from_module
-from rsbench.models.backbones import TEXT_ENCODER
+from rsbench.models.backbones import TEXT_ENCODER, TEXT_TOKENS
 from rsbench.models.external.adapters import FromEstimator
 from rsbench.models.external.loaders import build, row_name
 from rsbench.models.external.loaders.base import Built
@@ -84,7 +84,7 @@ def view_of(settings: Settings, own: ImageFiles, usual: Framing | None) -> View:
             settings.ignore,
             settings.decimal,
             encoder,
-            settings.max_tokens,
+            settings.max_tokens or TEXT_TOKENS,
             settings.keep,
         )
     classes = own.classes or settings.classes
@@ -130,6 +130,7 @@ def spec_of(
         scale=dataset.scale.record if dataset.scale else None,
         given=dataset.given_values,
         layout=dataset.layout,
+        is_text=dataset.kind == "text" or None,
         reject_class=own.reject_class,
         reject_above=own.reject_above,
         reject_by=score_name(scores[0]) if scores and own.reject_above is not None else None,
@@ -168,7 +169,9 @@ def load(
                 "test/ with class folders, or attack it in a run of its own with train/ itself as --data."
             )
         dataset = _in_order_of(made, name, dataset, bool(config.classes or settings.classes))
-        spec = replace(spec_of(config, dataset, made, settings.score or ()), budget=budget)
+        spec = replace(
+            spec_of(config, dataset, made, settings.score or ()), budget=budget, max_tokens=settings.max_tokens
+        )
         handle = from_module(name, made.module, spec, made.source, dataset, device)
         about = {"factory": config.factory, "arguments": config.arguments, "weights_file": weights}
         about |= {"weights_key": config.weights_key, "weights_under": place, **handle.about}
@@ -207,7 +210,7 @@ def _in_order_of(made: Built, name: str, dataset: Dataset, has_list: bool) -> Da
 
 
 def _check_order(name: str, made: Built, dataset: Dataset) -> None:
-    own, data = made.class_names, dataset.class_names
+    own, data = ([one.casefold() for one in names] for names in (made.class_names, dataset.class_names))
     if own != data and sorted(own) == sorted(data):
         raise InputError(
             f"{name} orders its classes {', '.join(own[:5])}, and {dataset.name} {', '.join(data[:5])}. List the "

@@ -1,7 +1,7 @@
 """The inputs that are passed from Python, as splits; and the way back, for adversarial examples."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,12 +16,14 @@ from torch import Tensor
 from rsbench.config.settings import Settings
 from rsbench.core.domain import TOLERANCE
 from rsbench.core.errors import InputError
+from rsbench.core.texts import are_texts, decoded
 from rsbench.data.arrays import are_channels_last, checked_inputs, checked_labels
 from rsbench.data.dataset import RowRules, Split, shuffled_if_grouped, without_labels
 from rsbench.data.given_values import GivenValues, may_be_rounded
 from rsbench.data.layout import Layout
 from rsbench.data.loaders import is_loader, spooled, with_every_sample
 from rsbench.data.names import class_places, column_places
+from rsbench.data.text import text_split
 from rsbench.data.units import OwnUnits
 from rsbench.report.results import Examples
 
@@ -64,6 +66,8 @@ class Given:
 
     def read_layout(self, x: Any, others: Mapping[str, Any], rules: RowRules) -> None:
         """A data frame is a table. So is an array of rows if it has other cells than floats, or if rules are given."""
+        if self.settings.text:
+            return
         is_named = isinstance(x, pd.DataFrame)
         if not is_named:
             rows = np.empty(0) if is_loader(x) else as_array(x)
@@ -96,6 +100,8 @@ class Given:
 
     def _inputs(self, x: Any, name: str, is_batch: bool) -> Tensor:
         """A loader's values are kept only for an estimator, since memory must not grow with it."""
+        if are_texts(x):
+            raise InputError(f"{name} holds texts. rsbench takes those as x itself, in one list of strings.")
         values, has_bounds = self._values(x, name), bool(self.settings.bounds)
         are_images = values.ndim == 4 and not has_bounds
         if self.channels_last is None:
@@ -124,17 +130,20 @@ class Given:
             self.values.add(inputs, values)
         return inputs
 
-    def _pair(self, x: Any, y: Any, names: tuple[str, str], is_batch: bool = False) -> tuple[Tensor, Tensor]:
+    def _labels(self, y: Any, inputs: Sized, names: tuple[str, str]) -> Tensor:
         labels = as_array(y)
         if len(self.classes) and labels.ndim and labels.size == len(labels):
             labels = class_places(labels.ravel().tolist(), self.classes.tolist(), names[1])
-        classes, inputs = checked_labels(labels, names[1]), self._inputs(x, names[0], is_batch)
+        classes = checked_labels(labels, names[1])
         if len(inputs) != len(classes):
             raise InputError(
-                f"{names[0]} has shape {tuple(inputs.shape)} and {names[1]} {tuple(classes.shape)}. "
-                "Pass a label for each."
+                f"{names[0]} has {len(inputs)} samples and {names[1]} {len(classes)}. Pass a label for each."
             )
-        return inputs, classes
+        return classes
+
+    def _pair(self, x: Any, y: Any, names: tuple[str, str], is_batch: bool = False) -> tuple[Tensor, Tensor]:
+        inputs = self._inputs(x, names[0], is_batch)
+        return inputs, self._labels(y, inputs, names)
 
     def split(self, role: str, source: Any, limit: int | None = None) -> Split:
         """``source`` is a pair (inputs, labels), or a loader of such pairs."""
@@ -151,11 +160,16 @@ class Given:
                 f"Pass {'x and y' if role == 'test' else role + ' as a pair'} (inputs, labels), or a DataLoader."
             )
         names = ("x", "y") if role == "test" else (f"{role}[0]", f"{role}[1]")
+        if self.settings.text:
+            texts = text_split(source[0], names[0])
+            return shuffled_if_grouped(replace(texts, labels=self._labels(source[1], texts, names)))
         inputs, labels = self._pair(x := self._in_order(source[0], names[0]), source[1], names)
         return shuffled_if_grouped(replace(without_labels(inputs, self._own(x)), labels=labels))
 
     def unlabelled(self, name: str, source: Any, limit: int | None) -> Split:
         """``source`` is inputs, or a loader whose labels are passed over."""
+        if self.settings.text:
+            return text_split(source, name)
         if not is_loader(source):
             x = self._in_order(source, name)
             return without_labels(self._inputs(x, name, is_batch=False), self._own(x))
@@ -178,6 +192,9 @@ class Given:
         A data frame stays one, unless it holds only real numbers and the model ``takes_tensors``.
         """
         layout, order = self.layout, index.argsort()
+        if self.settings.text:
+            parts = found.clean[order], found.points[order], found.eps[order], found.attacks[order]
+            return Examples(*parts, found.missing, decoded)
         if layout and (not layout.is_plain or (layout.is_named and not takes_tensors)):
             units, own = OwnUnits(None, self.values, layout), _as_frame(x).iloc[index[order]]
             kept = torch.from_numpy(layout.numbers(own))

@@ -140,7 +140,7 @@ def _in_words(found: dict[str, Any]) -> str:
     parts = [
         *([f"resized inside the model to {'×'.join(map(str, found['input_size']))}"] if "input_size" in found else []),
         *(["grey repeated as RGB"] if "grey_to_rgb" in found else []),
-        f"{'values' if 'is_array' in found else 'pixels in [0, 1]'} "
+        f"{'texts' if 'is_text' in found else 'values' if 'is_array' in found else 'pixels in [0, 1]'} "
         + (scaled if found["mean"] or found["std"] else "as they are")
         + (", with ε a share of each feature's range" if "scale" in found else ""),
         f"{found['classes']} {found['outputs']}"

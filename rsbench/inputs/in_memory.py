@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.libraries.own import FROM_PYTHON
-from rsbench.config.settings import PASSED_RULE, Settings
+from rsbench.config.settings import Settings, take_objects
 from rsbench.core.compute import batcher_for, device_of, resolve_device
 from rsbench.core.deadline import QueryBudget
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.core.focal_sets import FocalSets
 from rsbench.core.rejection import scores_to_reject_by
+from rsbench.core.texts import are_texts
 from rsbench.data.bounds import with_domain
 from rsbench.data.dataset import Dataset
 from rsbench.data.loaders import is_loader
@@ -30,6 +31,7 @@ from rsbench.inputs.references import own_validation
 from rsbench.models.external.adapters import FromEstimator, FromFunction, as_module
 from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
+from rsbench.models.external.text import FromTransformers
 from rsbench.uq.metrics import threshold
 
 NO_SETTINGS = ("name", "surrogate", "device", "standardised", "validation", "train")
@@ -56,10 +58,11 @@ class Passed:
         self.own, ood = {name: keywords.pop(name, None) for name in NO_SETTINGS}, keywords.get("ood")
         self.name = self.own["name"] or (model if inspect.isroutine(model) else type(model)).__name__.strip("<>")
         is_in_memory = isinstance(ood, Tensor | np.ndarray | pd.DataFrame | Mapping) or is_loader(ood)
+        if are_texts(x):
+            is_in_memory, keywords["text"], keywords["target"] = ood is not None, "x", "y"
         ood = keywords.pop("ood") if is_in_memory else {}
         self.ood = ood if isinstance(ood, Mapping) else {"ood": ood}
-        self.valid = keywords["valid"] if callable(keywords.get("valid")) else None
-        keywords |= {"valid": PASSED_RULE} if self.valid else {}
+        self.of_data = take_objects(keywords)
         self.objects, self.device = _objects(keywords), _device(self.module, x, self.own["device"])
 
     @property
@@ -73,15 +76,16 @@ class Passed:
             stack.enter_context(torch.inference_mode(False))
             module, x, objects = self.module, self.x, dict(self.objects)
             classes, columns = (module.classes, module.columns) if isinstance(module, FromEstimator) else ((), ())
+            if isinstance(module, FromTransformers) and are_texts(self.y):
+                classes = module.classes
             columns = [*x.columns] if isinstance(x, pd.DataFrame) else columns
             given = Given(settings, bool(self.own["standardised"]), np.asarray(classes), columns, stack)
             dataset = self._dataset(given)
-            ood = [
-                fitted(
-                    str(name), given.unlabelled(str(name), one, settings.limit), dataset.shape, dataset.kind == "image"
-                )
-                for name, one in self.ood.items()
-            ]
+            ood = []
+            for name, one in self.ood.items():
+                split = given.unlabelled(name := str(name), one, settings.limit)
+                is_image = dataset.kind == "image"
+                ood.append(OODSet(name, split) if dataset.fits(split) else fitted(name, split, dataset.shape, is_image))
 
             def enter(label: str, one: nn.Module, spec: ModelSpec) -> ModelHandle:
                 if self.own["device"] and [*one.parameters(), *one.buffers()]:
@@ -96,6 +100,7 @@ class Passed:
             spec = replace(
                 spec_of(settings, dataset, None, settings.score or (), objects.pop("score", None)),
                 budget=budget,
+                max_tokens=settings.max_tokens,
                 **objects,
             )
             handle = enter(self.name, module, spec)
@@ -109,7 +114,7 @@ class Passed:
             yield InMemory(handle, surrogate, ood, self.device, given, command == "attack" and not is_loader(x))
 
     def _dataset(self, given: Given) -> Dataset:
-        settings, x, rules = given.settings, self.x, given.settings.row_rules(self.valid)
+        settings, x, rules = given.settings, self.x, given.settings.row_rules(self.of_data.get("valid"))
         pairs = {role: self.own[role] for role in ("train", "validation") if isinstance(self.own[role], tuple | list)}
         given.read_layout(x, {f"{role}[0]": pair[0] for role, pair in pairs.items() if pair} | dict(self.ood), rules)
         test = given.split("test", x if is_loader(x) else (x, self.y), settings.limit)
@@ -118,8 +123,11 @@ class Passed:
         )
         dataset = Dataset("tensors", test, train, validation, tuple(map(str, given.classes)) or None)
         dataset = replace(dataset, kind="array") if settings.bounds or len(dataset.shape) != 3 else dataset
+        dataset = replace(dataset, name="texts", kind="text") if settings.text else dataset
         dataset = replace(dataset, layout=given.layout, given_values=given.values)
-        return with_domain(dataset, settings.bounds, settings.fixed, rules)
+        return with_domain(
+            dataset, settings.bounds, settings.fixed, rules, settings.lexicon(self.of_data.get("synonyms"))
+        )
 
 
 def _objects(settings: dict[str, Any]) -> dict[str, Any]:

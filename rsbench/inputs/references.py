@@ -80,7 +80,8 @@ def own_validation(settings: Settings, dataset: Dataset, limit: int | None, cach
 
 
 def check_shape(role: str, split: Split, dataset: Dataset) -> None:
-    if (shape := tuple(split[:1].images().shape[1:])) != dataset.shape:
+    if not dataset.fits(split):
+        shape = tuple(split[:1].images().shape[1:])
         raise InputError(f"The {role} images have shape {shape}, but the test images {dataset.shape} (C, H, W).")
 
 

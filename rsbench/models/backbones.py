@@ -16,7 +16,7 @@ from rsbench.models.encoder import Encoder
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 NAMES = ("small-cnn", "strided-cnn", "tiny-cifar", "fast-cifar", *RESNETS, "mlp")
 _LEAST_BINARY_STD = 0.25
-TEXT_ENCODER = "hf:google/bert_uncased_L-2_H-128_A-2"
+TEXT_ENCODER, TEXT_TOKENS = "hf:google/bert_uncased_L-2_H-128_A-2", 128
 
 
 class Standardise(nn.Module):
@@ -175,7 +175,7 @@ def _network(name: str, shape: tuple[int, ...], pretrained: bool, rebuilds: bool
     if name == "mlp":
         return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 128), nn.GELU(), nn.Linear(128, 128), nn.GELU())
     if name.startswith("hf:"):
-        return Encoder(name.removeprefix("hf:"), pretrained)
+        return Encoder(name.removeprefix("hf:"), pretrained, shape[-1])
     if name in RESNETS:
         return _resnet(name, *shape)
     if name.startswith("timm:"):

@@ -9,10 +9,12 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from rsbench.core.choices import Kind
-from rsbench.core.classifier import Classifier
-from rsbench.core.compute import Batcher
+from rsbench.core.classifier import DEFAULT_DRAWS, Classifier, Prediction
+from rsbench.core.compute import Batcher, device_of
 from rsbench.core.course import Batch, Course
+from rsbench.core.errors import InputError
 from rsbench.core.focal_sets import FocalSets
+from rsbench.core.texts import checked_texts, encoded
 from rsbench.data.dataset import Split
 from rsbench.models.backbones import Backbone
 from rsbench.models.intervals import Box, NoIntervals, worst_scores
@@ -30,6 +32,7 @@ class Blueprint:
 
     backbone: str
     shape: tuple[int, ...]
+    """Of a sample. For texts it is (1, 1, the tokens that are read)."""
     n_classes: int
     focal_sets: FocalSets | None = None
     size: int | None = None
@@ -87,6 +90,15 @@ class Competitor(Classifier):
         self.blueprint, self.options = blueprint, options
         self.differentiable = blueprint.kind != "text"
         self.trusted_gradients = not self.file
+
+    def predict(self, x: Any, draws: int = DEFAULT_DRAWS) -> Prediction:
+        """``x`` is a tensor, or for a model of texts a list of strings."""
+        if self.blueprint.kind == "text":
+            x = encoded(checked_texts(x, "The input of a text model")).to(device_of(self))
+        elif not isinstance(x, Tensor):
+            shape = ", ".join(map(str, self.blueprint.shape))
+            raise InputError(f"{self.name} takes a tensor [n, {shape}], not a {type(x).__name__}.")
+        return super().predict(x, draws)
 
     def structure(self) -> list[object]:
         """It changes if a layer is replaced or hooked."""

@@ -4,17 +4,19 @@ import torch
 from torch import Tensor, nn
 
 from rsbench.core.errors import InputError
-from rsbench.data.text import PADDING, from_hub
+from rsbench.core.texts import decoded
+from rsbench.data.tokens import PADDING, Tokeniser, from_hub
 
 
 class Encoder(nn.Module):
-    """Token numbers [B, 1, 1, L] to the mean of their last hidden states, [B, width]."""
+    """Texts to the mean of their tokens' last hidden states, [B, width]."""
 
-    def __init__(self, name: str, pretrained: bool) -> None:
+    def __init__(self, name: str, pretrained: bool, max_tokens: int) -> None:
         super().__init__()
         config = from_hub("AutoConfig", name)
         if config.is_encoder_decoder:
             raise InputError(f"hf:{name} also has a decoder. Choose a plain encoder, such as a BERT.")
+        self.tokeniser = Tokeniser.of(from_hub("AutoTokenizer", name), config, max_tokens)
         self.filler = config.pad_token_id or 0
         if pretrained:
             self.net, loading = from_hub("AutoModel", name, output_loading_info=True)
@@ -27,8 +29,7 @@ class Encoder(nn.Module):
         self.net.float()
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(1).long()
-        tokens = tokens[:, : int((tokens != PADDING).sum(1).max())]
+        tokens = self.tokeniser.padded(decoded(x)).to(x.device)
         real = tokens != PADDING
         states = self.net(input_ids=torch.where(real, tokens, self.filler), attention_mask=real.long())[0]
-        return (states * real[:, :, None]).sum(1) / real.sum(1, keepdim=True)
+        return (states * real[:, :, None]).sum(1) / real.sum(1, keepdim=True).clamp_min(1)

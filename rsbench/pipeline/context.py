@@ -115,8 +115,13 @@ class Context(Workspace):
     def _viewed(self, view: View) -> Dataset:
         if view not in self._views:
             source, root = self.settings.data, Path(self.settings.data_root)
-            rules = self.settings.row_rules(self.command.request.valid)
-            self._views[view] = load_dataset(source, root, self.trains, replace(view, cache=self.cache, rules=rules))
+            objects = self.command.request.objects
+            rules, lexicon = (
+                self.settings.row_rules(objects.get("valid")),
+                self.settings.lexicon(objects.get("synonyms")),
+            )
+            whole = replace(view, cache=self.cache, rules=rules, lexicon=lexicon)
+            self._views[view] = load_dataset(source, root, self.trains, whole)
         return self._views[view]
 
     @cached_property

@@ -144,10 +144,8 @@ def execute(command: str, request: Request, cache: Path | None = None) -> Any:
     if is_local:
         result = run_here(*plan(Command(command, request, cache=cache)))
     else:
-        if request.functions:
-            raise InputError(
-                "Workers cannot be given a Python function. Name it as FILE.py:function, or use one worker."
-            )
+        if request.functions or request.objects:
+            raise InputError("Workers cannot be given a Python function or dict. Name its file, or use one worker.")
         context, stages = plan(Command(command, request, "cpu", cache, is_dry=True, most_checked=_CHECKED_WHEN_SPREAD))
         for stage in stages:
             stage.check()

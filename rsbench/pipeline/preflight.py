@@ -8,6 +8,7 @@ import numpy as np
 
 from rsbench.attacks.select_repair import unless_it_fails
 from rsbench.core.errors import InputError
+from rsbench.core.texts import decoded
 from rsbench.data.dataset import HASHED_AT_ONCE, Dataset, Split
 from rsbench.inputs.doubts import Doubts
 from rsbench.inputs.handles import ModelHandle
@@ -16,6 +17,7 @@ from rsbench.models.external.wrapper import Wrapped
 from rsbench.pipeline.context import Context
 from rsbench.runners.attacks import AttackRunner
 from rsbench.threats import ThreatGrid
+from rsbench.threats.text import TextThreat
 
 log = logging.getLogger(__name__)
 _ROUNDING = 0.005  # of a published accuracy, and what another JPEG decoder does to it
@@ -55,9 +57,21 @@ def _check_model(context: Context, handle: ModelHandle) -> None:
             )
 
 
-def check_resolution(dataset: Dataset, grid: ThreatGrid) -> None:
+def check_threat(dataset: Dataset, grid: ThreatGrid, limit: int | None = None) -> None:
+    grid.check(dataset.shape, dataset.kind, dataset.domain)
+    _check_resolution(dataset, grid)
+    if issubclass(grid.norm, TextThreat) and grid.eps[-1]:
+        texts = (decoded(dataset.test[row : row + 1].images())[0] for row in range(len(dataset.test[:limit])))
+        if not any(grid.norm.choices(text, dataset.domain) for text in texts):
+            raise InputError(
+                f"No word of these texts may change under {grid.norm.symbol}, so every text would count as robust. "
+                "Check --keep, and give --synonyms in their language; the default ones are English."
+            )
+
+
+def _check_resolution(dataset: Dataset, grid: ThreatGrid) -> None:
     """Attacks work in float32, where a large value cannot take a small step. Its survivors would be false."""
-    if dataset.domain.own_units and not grid.norm.counts_pixels and (eps := next(filter(None, grid.eps), None)):
+    if dataset.domain.own_units and not grid.norm.is_count and (eps := next(filter(None, grid.eps), None)):
         x = dataset.test[:HASHED_AT_ONCE].images()
         largest = float((x.abs() * ~dataset.domain.is_fixed(x)).max())
         if np.spacing(np.float32(largest)) > _FINEST * eps:

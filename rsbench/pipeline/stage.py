@@ -23,7 +23,7 @@ from rsbench.inputs.handles import ModelHandle
 from rsbench.models.competitor import Role
 from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.context import Context
-from rsbench.pipeline.preflight import check_inputs, check_resolution
+from rsbench.pipeline.preflight import check_inputs, check_threat
 from rsbench.pipeline.prerequisites import training_unit
 from rsbench.report.tables import eps_label
 from rsbench.runners.attacks import AttackRunner, shards_of
@@ -150,12 +150,7 @@ class EvaluationStage(Stage):
         """Refuses what is wrong with the data of one of the models."""
 
     def require(self, attacks: Sequence[Attack], grid: ThreatGrid) -> None:
-        """Refuses attacks that do not apply to the data, and asks for their surrogate."""
-        if self.settings.kind == "text" and (attacks or grid.eps[-1]):
-            raise InputError(
-                "rsbench does not attack or audit text: tokens have no ε-ball, and a changed embedding is no text "
-                "that anyone could send. Use train and uncertainty, without --eps."
-            )
+        """Refuses a grid that has no meaning for the data, and asks for the attacks' surrogate."""
         settings = self.settings
         if settings.bounds and grid.eps[-1] and not (settings.eps or getattr(settings, f"{self.name}_eps", None)):
             raise InputError("With --bounds, ε is in the data's own units, and has no default. Give --eps.")
@@ -169,8 +164,7 @@ class EvaluationStage(Stage):
             for shard in shards_of(context, dataset, self.limit, self.settings.shard_size):
                 _ = shard.split.fingerprint  # which decodes, and so checks, every image
             self.check_data(dataset)
-            self.grid.check(dataset.shape, dataset.kind, dataset.domain)
-            check_resolution(dataset, self.grid)
+            check_threat(dataset, self.grid, self.limit)
         _ = context.external_surrogate
         check_inputs(context)
         for model in filter(None, (*context.externals, context.external_surrogate)):

@@ -6,7 +6,7 @@ _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}", "\n": " "}
-    | {"ε": r"$\varepsilon$", "∞": r"$_\infty$", "±": r"$\pm$"}
+    | {"ε": r"$\varepsilon$", "∞": r"$_\infty$", "±": r"$\pm$", "→": r"$\rightarrow$"}
 )
 
 

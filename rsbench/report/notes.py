@@ -22,6 +22,12 @@ _TOO_HIGH = {
     "outside_threat": "returned points outside the ε-ball or the input range for {} samples. Those are no successes",
     "weaker_than_fgsm": "missed {} samples that one fgsm step breaks. Its options may not suit this ε",
 }
+_OF_TEXTS = {
+    "no_candidates": "{} texts that it gets right have no word that may change, and so count as robust.",
+    "past_length_limit": "{} attacked texts are longer than it reads. Their words past that limit were not tried.",
+    "untried_changes": "for {} texts that one change did not break, adaptive did not try every change. "
+    "--effort thorough does.",
+}
 _CONVENTIONAL = ("pgd-own", "pgd")
 
 
@@ -44,6 +50,7 @@ def notes_on(
             *_nans(seeds),
             *_refused(seeds),
             *unfinished(seeds),
+            *_texts(seeds),
             *_abstention(seeds),
             *_targets(seeds),
             *_reading(read_as[name], draws),
@@ -162,6 +169,12 @@ def unfinished(seeds: Sequence[Record]) -> Iterator[str]:
             f"for {count} unbroken samples, adaptive never tried some classes that might be within reach, so the true "
             "accuracy may be lower. A higher --effort tries more."
         )
+
+
+def _texts(seeds: Sequence[Record]) -> Iterator[str]:
+    for flag, sentence in _OF_TEXTS.items():
+        if count := max((found.flags.get(flag, 0) for record in seeds for found in record.attacks.values()), default=0):
+            yield sentence.format(count)
 
 
 def _abstention(seeds: Sequence[Record]) -> Iterator[str]:

@@ -351,6 +351,8 @@ class AttackRunner:
             stored, given = self.dataset.given_values.rows()
             own["given"] = digest([stored, given])
             self.store.get_or_put(keys.GIVEN, own["given"], lambda: ({}, {"stored": stored, "given": given}))
+        if self.settings.save_adversarial and (lexicon := self.dataset.domain.lexicon) and lexicon.table:
+            self.store.get_or_put(keys.SYNONYMS, lexicon.source, lambda: ({"table": lexicon.table}, {}))
         return self.model.listed | own | {"overlapping": others}
 
 

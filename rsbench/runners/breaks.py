@@ -24,7 +24,7 @@ def sizes_of(z: Tensor, x: Tensor, is_example: Tensor, grid: ThreatGrid) -> dict
             ~is_example, torch.inf
         )
         for name, norm in NORMS.items()
-        if norm is grid.norm or issubclass(norm, Ball)
+        if norm is grid.norm or (issubclass(norm, Ball) and not grid.norm.takes_text)
     }
 
 

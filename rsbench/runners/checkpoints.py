@@ -23,7 +23,7 @@ from rsbench.data.noise import with_label_noise
 from rsbench.data.overlap import copied_share
 from rsbench.data.unlabelled import load_ood
 from rsbench.inputs.handles import ModelHandle
-from rsbench.models.backbones import check_fits, default_backbone
+from rsbench.models.backbones import TEXT_TOKENS, check_fits, default_backbone
 from rsbench.models.competitor import Blueprint, Competitor, Options, Role
 from rsbench.models.contract import check_contract
 from rsbench.runners.options import CompetitorOptions
@@ -93,6 +93,7 @@ class CheckpointCache:
         self.outliers = None
         if settings.outliers:
             self.outliers = load_ood(settings.outliers, Path(settings.data_root), dataset, None, True).split
+            self.outliers = replace(self.outliers, hashed_as=train.hashed_as)
             if shared := copied_share(self.outliers, dataset.test, settings.limit):
                 raise InputError(
                     f"{shared:.0%} of --outliers or of the test samples are in both. Give data of none of the classes."
@@ -100,10 +101,11 @@ class CheckpointCache:
         backbone = settings.backbone or default_backbone(dataset.shape, dataset.kind)
         check_fits(backbone, dataset.kind)
         if settings.train_noise and (settings.freeze_backbone or dataset.kind == "text"):
-            raise InputError("Noise cannot be added to tokens or to stored features. Give --train-noise 0.")
+            raise InputError("Noise cannot be added to texts or to stored features. Give --train-noise 0.")
         pretrained = settings.pretrained or dataset.kind == "text"
+        shape = (1, 1, settings.max_tokens or TEXT_TOKENS) if dataset.kind == "text" else dataset.shape
         self.plan = Blueprint(
-            backbone, dataset.shape, dataset.n_classes, None, settings.backbone_size, pretrained, dataset.kind
+            backbone, shape, dataset.n_classes, None, settings.backbone_size, pretrained, dataset.kind
         )
         self.plan = replace(self.plan, frozen=settings.freeze_backbone, dense=settings.dense)
         with seeded(0):

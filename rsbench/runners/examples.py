@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError
+from rsbench.core.texts import decoded
 from rsbench.data.dataset import as_pixels
 from rsbench.data.given_values import GivenValues
 from rsbench.data.layout import Layout
@@ -76,10 +77,9 @@ def saved_with_labels(out: Path, slot: tuple[str, int]) -> tuple[Examples, dict[
     found = gathered(store, models[slot], stage["settings"]["norm"], grid_of(stage, stage["eps"]), clean)
     index = np.concatenate([shard["index"] for shard in shards])
     order, layout = index.argsort(), Layout.from_record(stage["data"])
+    about = {"y_test": labels.numpy()[order], "index": index[order]}
+    as_given = decoded if stage["data"].get("kind") == "text" else layout and layout.rows
     units = OwnUnits(stage["data"].get("scale"), given_values(store, stage, models[slot]), layout)
     dtype = torch.float32 if not layout or layout.is_plain else torch.float64
     inputs = units(found.clean[order], dtype), units(found.points[order], dtype)
-    about = {"y_test": labels.numpy()[order], "index": index[order]}
-    return Examples(
-        *inputs, found.eps[order], found.attacks[order], found.missing, layout.rows if layout else None
-    ), about
+    return Examples(*inputs, found.eps[order], found.attacks[order], found.missing, as_given), about

@@ -29,6 +29,7 @@ from rsbench.uq.record import Cost, ScoreRecord, Thresholds, fit_thresholds
 from rsbench.uq.scores import SCORES, needing
 from rsbench.uq.scores.base import GRADIENT, TRAINING_DATA
 from rsbench.uq.scores.function import MAX_FITTED, ScoreFunction, feature_layer, placed, why_unsupported
+from rsbench.uq.text_attack import TextScoreAttack
 
 Made = tuple[dict[str, Any], dict[str, Tensor]]
 
@@ -149,7 +150,7 @@ class Scorer:
     def _attack(self, goal: ScoreGoal, shard: Shard, enough: Tensor, key: str) -> Entry:
         runner, name = self.runner, goal.aim.name
         flips = goal.aim is WRONG_AND_ACCEPTED and not runner.deployed.model.reject_rule  # which these flips ignore
-        search = ScoreAttack(goal, enough, self.saves or flips)
+        search = (TextScoreAttack if runner.grid.norm.takes_text else ScoreAttack)(goal, enough, self.saves or flips)
         generator = make_generator(runner.model.seed, name, runner.settings.norm, shard.number)
         attack, (x, labels) = Attack(name, search, goal=goal), runner.pixels(shard.split)
         arguments = runner.positive, runner.config, generator, None, runner.workspace.deadline.check

@@ -44,9 +44,6 @@ class AttackStage(EvaluationStage):
         self._untargeted: list[Attack] = []
         if command.refreshed:
             self.transfers = self.grid.eps[-1] > 0 and self.earlier["transfers"]
-        elif self.settings.kind == "text" and command.name != name:
-            log.info("Texts are not attacked or audited, since tokens have no ε-ball.")
-            self.asked = []
         else:
             self._untargeted = find_attacks(self.settings.attack, self.grid.norm, command.request.functions)
             if self.settings.toward and not any(attack.takes_target for attack in self._untargeted):

@@ -73,7 +73,7 @@ class AuditStage(EvaluationStage):
 
     @property
     def applies(self) -> bool:
-        return self.settings.kind != "text" and self.grid.eps[-1] > 0 and self.grid.is_ball
+        return self.grid.eps[-1] > 0 and self.grid.is_ball
 
     def units_of(self, name: str, seed: int, needs: Sequence[Unit]) -> Iterator[Unit]:
         """After the model's attacks, some of which it shares."""

@@ -28,7 +28,7 @@ from rsbench.report.results import tabulate
 from rsbench.runners.attacks import AttackRunner
 from rsbench.runners.proofs import prove, smooth
 from rsbench.stages.attack import estimate_attacks
-from rsbench.threats import L2, NORMS
+from rsbench.threats import L2, NORMS, ThreatGrid
 
 log = logging.getLogger(__name__)
 _FIRST_ATTACKS = [ATTACKS["adaptive"]]
@@ -50,7 +50,7 @@ class CertifyStage(EvaluationStage):
             raise InputError("Randomised smoothing certifies in L2 only. Add --norm l2, or give --smoothing 0.")
         if self.sigma and settings.swaps:
             raise InputError("Randomised smoothing proves nothing of swapped categories. Leave out --swaps.")
-        if self.grid.norm.order is None:
+        if self.grid.norm.order is None and not self.grid.norm.takes_text:
             known = ", ".join(name for name, norm in NORMS.items() if norm.order is not None)
             raise InputError(f"rsbench has no bounds under {settings.norm}. --norm may be {known}.")
         if not self.grid.eps[-1]:
@@ -77,7 +77,7 @@ class CertifyStage(EvaluationStage):
             except NotCertifiable as error:
                 refused[name] = str(error)
         if refused.keys() == {name for name, _ in context.datasets()}:
-            raise _refusal(refused)
+            raise _refusal(refused, self.grid)
         for name, why in refused.items():
             context.failures[name] = InputError(f"It cannot be certified: {why}.")
             log.warning("%s is left out. %s", name, context.failures[name])
@@ -103,7 +103,7 @@ class CertifyStage(EvaluationStage):
             try:
                 prove(runner, self.settings.timeout)
             except NotCertifiable as error:
-                raise _refusal({model.name: str(error)}) from error
+                raise _refusal({model.name: str(error)}, self.grid) from error
         record = runner.read(_FIRST_ATTACKS)
         proved = np.where(record.wrong, -1, record.proved), np.array(METHODS)[record.proved_by]
         return Bracket(*who, *proved, record.ledger.eps, record.ledger.by), record
@@ -155,5 +155,6 @@ class CertifyStage(EvaluationStage):
         return super().record(result) | found
 
 
-def _refusal(refused: dict[str, str]) -> InputError:
-    return InputError(" ".join([*(f"{name} cannot be certified: {why}." for name, why in refused.items()), _SMOOTHING]))
+def _refusal(refused: dict[str, str], grid: ThreatGrid) -> InputError:
+    reasons = [f"{name} cannot be certified: {why}." for name, why in refused.items()]
+    return InputError(" ".join(reasons if grid.norm.takes_text else [*reasons, _SMOOTHING]))

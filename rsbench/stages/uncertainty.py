@@ -53,9 +53,10 @@ class UncertaintyStage(EvaluationStage):
             if ":" not in score:
                 raise unknown("score", score, KNOWN, "FILE.py:function")
         self.grid = self.grid.at(Fraction(0), *settings.grid(settings.uncertainty_eps).eps)
-        if not self.grid.is_ball and command.name != name:
+        can_attack = self.grid.is_ball or self.grid.norm.takes_text
+        if not can_attack and command.name != name:
             self.grid = self.grid.at(Fraction(0))
-        if not self.grid.is_ball and len(self.grid) > 1:
+        if not can_attack and len(self.grid) > 1:
             raise InputError(f"The attacks on uncertainty do not take --norm {settings.norm}. Give --eps 0.")
         self.limit = settings.uncertainty_limit or settings.limit or (DEFAULT_IMAGES if len(self.grid) > 1 else None)
         self.require([], self.grid)

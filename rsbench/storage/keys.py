@@ -22,7 +22,7 @@ _REGRESSOR, _REGRESSION_ATTACK, _ACTIVE, _PROOFS = 1, 1, 1, 2
 _RECIPE = ("epochs", "batch_size", "learning_rate", "cooldown", "weight_decay", "augmentation")
 BUDGETS, CHECKPOINTS, UNFINISHED, SHARDS, IMAGES = "budgets", "checkpoints", "unfinished", "shards", "images"
 RESULTS, WITNESSES, SCORES, CLEAN = "attacks", "witnesses", "uncertainty", "clean"
-REGRESSORS, REGRESSION, ROUNDS, GIVEN = "regressors", "regression", "active", "given"
+REGRESSORS, REGRESSION, ROUNDS, GIVEN, SYNONYMS = "regressors", "regression", "active", "given", "synonyms"
 
 
 def budget(method: str, count: int, added: Any, extractor: str, data: Sequence[Any]) -> dict[str, Any]:

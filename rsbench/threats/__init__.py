@@ -8,6 +8,7 @@ from rsbench.threats.l2 import L2
 from rsbench.threats.linf import Linf
 from rsbench.threats.patch import Patch
 from rsbench.threats.spatial import Spatial
+from rsbench.threats.text import Typos, Words
 
 __all__ = ["L0", "L1", "L2", "NORMS", "Ball", "Linf", "Patch", "Threat", "ThreatGrid", "find_norm"]
 NORMS: dict[str, type[Threat]] = {
@@ -17,6 +18,8 @@ NORMS: dict[str, type[Threat]] = {
     "l0": L0,
     "patch": Patch,
     "spatial": Spatial,
+    "words": Words,
+    "typos": Typos,
 }
 
 

@@ -32,8 +32,9 @@ class Threat(ABC):
     """Of the audit."""
     order: ClassVar[float | None] = None
     """The p of an Lp norm, as torchattacks and ART are told it."""
-    counts_pixels: ClassVar[bool] = False
+    is_count: ClassVar[bool] = False
     """Whether ε is a whole number, in any units of the data."""
+    takes_text: ClassVar[bool] = False
 
     origin: Tensor
     radius: Tensor
@@ -163,7 +164,7 @@ class Ball(Threat):
         """The width of each feature's range, or that of the ball if it is less. Never 0."""
         width = self.origin.new_zeros(()) + (self.limits[1] - self.limits[0])
         width = width.masked_fill(width == 0, 1)
-        return width if self.counts_pixels else width.minimum(2 * self.radius)
+        return width if self.is_count else width.minimum(2 * self.radius)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         parts = {one.name: getattr(self, one.name) for one in fields(self)}
@@ -203,6 +204,9 @@ class ThreatGrid:
         return replace(self, eps=tuple(sorted(set(eps))))
 
     def check(self, shape: tuple[int, ...], kind: Kind, domain: Domain) -> None:
+        if self.eps[-1] and self.norm.takes_text != (kind == "text"):
+            data = "are texts, so --norm may be words or typos" if kind == "text" else "are no texts"
+            raise InputError(f"{self.norm.symbol} does not apply: these samples {data}.")
         for eps in self.eps[::-1]:
             if eps and (why := self.norm.why_unsupported(float(eps), shape, kind, domain)):
                 raise InputError(f"{why}.")

@@ -21,7 +21,7 @@ _MOST_CHANNELS = 4
 
 @dataclass(frozen=True)
 class PixelThreat(Ball):
-    counts_pixels = True
+    is_count = True
     meaning: ClassVar[str]
     """Of ε, with its usual range."""
 

@@ -91,14 +91,17 @@ class ScoreAttack:
     probed: int = 0
     probe_wins: int = 0
 
-    def __call__(self, context: AttackContext) -> None:
+    def _begin(self, context: AttackContext) -> None:
         self._context, self._judge = context, context.judge
         if not self._judge.first:  # after running out of memory, the shard starts again
             self.found, self.probed, self.probe_wins = [], 0, 0
+        self._stops = torch.tensor([self._stops_at(limits) for limits in self.enough]).to(context.x)
+
+    def __call__(self, context: AttackContext) -> None:
+        self._begin(context)
         self._schedule = SCHEDULES[context.config.effort]
         self._oracle = replace(with_repair(context, keep_values=True).oracle, margin=MISCLASSIFICATION.margin)
         self._limits = (self.goal.aim.sign * self.enough).to(self._judge.values.device)
-        self._stops = torch.tensor([self._stops_at(limits) for limits in self.enough]).to(context.x)
         self._clean = self._judge.values[:, 0].clone()
         class_scores = self._oracle.query(context.x, context.rows).scores
         classes = self.goal.aim.classes_to_try(class_scores, context.labels, self._schedule.rounds[0][0])
@@ -110,10 +113,13 @@ class ScoreAttack:
             self._probe()
             if not self._oracle.model.random:
                 self._leave_local_optima()
-            if self.keeps_witnesses:
-                rows, columns = (self._judge.levels == self._level).nonzero().T
-                cells = torch.stack([self._judge.first + rows, self._judge.levels[rows, columns], columns], dim=1)
-                self.found.append((cells.cpu(), self._judge.witnesses[rows, columns].cpu()))
+            self._keep_witnesses()
+
+    def _keep_witnesses(self) -> None:
+        if self.keeps_witnesses:
+            rows, columns = (self._judge.levels == self._level).nonzero().T
+            cells = torch.stack([self._judge.first + rows, self._judge.levels[rows, columns], columns], dim=1)
+            self.found.append((cells.cpu(), self._judge.witnesses[rows, columns].cpu()))
 
     def _best(self) -> Tensor:
         return self._judge.values[:, : self._level + 1].amax(1)
@@ -124,7 +130,7 @@ class ScoreAttack:
 
     def _stops_at(self, limits: Tensor) -> list[float | Tensor]:
         """A search stops early only if it sees the score that the judge will see."""
-        sign, is_random = self.goal.aim.sign, self._oracle.model.random
+        sign, is_random = self.goal.aim.sign, self._context.oracle.model.random
         return [
             torch.inf if is_random or needing(GRADIENT, [name]) else sign * unsaturated(name, value)
             for name, value in zip(self.goal.names, limits, strict=True)

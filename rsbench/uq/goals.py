@@ -78,6 +78,13 @@ class ScoreGoal(Goal):
             values = (self.aim.sign * unsaturated(name, score[:, 0])).where(at, values)
         return values if self.aim.answer == "any" else self._constrained(values, outputs)
 
+    def margins(self, outputs: Outputs) -> Tensor:
+        """[B, S]: the `margin` of every score, with no gradient."""
+        outputs = outputs._replace(raw=as_float64(outputs.raw))
+        scores = self.scores.values(self.names, outputs.raw, outputs.features, outputs.labels)
+        values = [self.aim.sign * unsaturated(name, scores[:, k]) for k, name in enumerate(self.names)]
+        return torch.stack([one if self.aim.answer == "any" else self._constrained(one, outputs) for one in values], 1)
+
     def loss(self, outputs: Outputs) -> Tensor:
         odds = -log_odds(outputs._replace(labels=self.choices[outputs.rows])).asinh()
         # A wrong answer comes with the odds, whereas the way back to it would lead to any other class.

@@ -149,19 +149,26 @@ def news():
     return ["--data", "news.csv", "--text", "text", "--target", "target", "--backbone", "hf:bert"]
 
 
-def test_texts_are_budgeted_trained_and_scored_but_not_attacked(news, cli):
+def test_texts_are_budgeted_trained_scored_and_attacked(news, cli):
     flags = ["--model", "cnn,rsnn", "--method", "confusion", "--learning-rate", 0.01, "--epochs", 5]
+    Path("words.json").write_text('{"ax": ["bx"], "ay": ["by"], "dx": ["cx"], "dy": ["cy"]}')
+    flags += ["--synonyms", "words.json", "--eps", "0,6", "--save-adversarial", "--score", "entropy,odin,mahalanobis"]
     assert "repeat earlier ones" in cli("run", *news, *flags, "--ood", "tweets.csv")
+    assert (pd.read_csv("runs/news/accuracy.csv").query("attack == 'adaptive' and eps > 0")["accuracy"] < 0.9).all()
+    cli("verify", "--out", "runs/news")
     assert pd.read_csv("runs/news/clean.csv").eval("n == 24 and accuracy > 0.9").all()
-    ood = pd.read_csv("runs/news/ood.csv")
+    ood = pd.read_csv("runs/news/ood.csv").query("eps == 0")
     assert "odin" not in set(ood["score"]) and ood.query("score == 'mahalanobis'")["auroc"].min() > 0.9
-    for stage in (["attack"], ["audit"], ["uncertainty", "--eps", "0.1"], ["run", "--eps", "0.1"]):
-        assert "does not attack or audit text" in cli(*stage, "--out", "runs/news", status=2)
+    assert "examines gradient attacks" in cli("audit", "--out", "runs/news", status=2)
     assert "no ε-ball" in cli("train", "--out", "runs/news", "--model", "cnn-adv", status=2)
 
-    x = load("news.csv", text="text", encoder="bert", max_tokens=32).test.images()
-    model = rsbench.load_model("runs/news", "rsnn")
-    assert torch.allclose(model(x), torch.cat([model(one[None]) for one in x]), atol=1e-4)
+    texts, model = ["ax ay az ax ay", "bx by bz by bx bz bx", "", "😀"], rsbench.load_model("runs/news", "rsnn")
+    together, alone = model.predict(texts), torch.cat([model.predict([one]).raw for one in texts])
+    assert together.classes[:2].tolist() == [0, 1] and torch.allclose(together.raw, alone, atol=1e-4)
+    assert rsbench.predict(texts[:2], out="runs/news")["class"].tolist() == ["a", "a", "b", "b"]
+    assert rsbench.evaluate(model, texts[:2], [0, 1], "0,5", norm="typos").accuracy["correct"].max() == 2
+    with pytest.raises(rsbench.InputError, match="list of texts"):
+        model.predict(torch.ones(1, 1, 1, 32))
     model.backbone.net.net.save_pretrained("bert")
     assert "Training cnn" in cli("train", "--out", "runs/news", "--model", "cnn", "--epochs", 5)
 

@@ -20,6 +20,7 @@ from rsbench.attacks.adaptive.tuning import tuning_of
 from rsbench.attacks.context import AttackConfig, AttackContext
 from rsbench.attacks.repair.repaired import Repair
 from rsbench.attacks.select_repair import Selection, applied, select_repairs
+from rsbench.attacks.text.answers import adaptive as on_texts
 from rsbench.threats.base import ThreatGrid, as_images
 
 _STRIDE = 4  # a descent skips this part of the levels left: a try that fails costs about four that succeed
@@ -40,6 +41,8 @@ def adaptive(context: AttackContext, schedule: Schedule | None = None, selection
     The samples broken there then move down the grid together, each to its own level. Further repairs then get a short
     run on the survivors, and go on if that breaks any. One that keeps the model's values always does.
     """
+    if context.grid.norm.takes_text:
+        return on_texts(context)
     if not context.grid.is_ball:
         return search_parameters(context)
     schedule = schedule or SCHEDULES[context.config.effort]

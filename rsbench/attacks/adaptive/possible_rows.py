@@ -53,7 +53,7 @@ class _Search:
         self.n_targets, self.rows, self.targets = len(targets), rows.repeat(len(targets)), targets.flatten()
         self.x = context.judge.x[self.rows].flatten(1)
         threat = context.grid.around(context.judge.x[self.rows], level)
-        reach = math.inf if threat.counts_pixels else threat.radius
+        reach = math.inf if threat.is_count else threat.radius
         self.low, self.high = ((threat.origin + way * reach).clamp(*threat.limits).flatten(1) for way in (-1, 1))
         self.movable = (self.low < self.high).any(0).nonzero()[:, 0]
         self.points, self.values = self.x.clone(), self.x.new_full((len(self.x),), -torch.inf)

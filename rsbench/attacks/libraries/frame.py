@@ -14,7 +14,7 @@ class UnitFrame:
 
     def __init__(self, x: Tensor, grid: ThreatGrid) -> None:
         self.shape, self.domain, self.scale = x.shape[1:], grid.domain, 1.0
-        self.counts = grid.norm.counts_pixels
+        self.counts = grid.norm.is_count
         self.is_unit = not self.domain.recorded() and self.domain == Domain()
         if not self.is_unit:
             reach, (low, high) = math.inf if self.counts else float(grid.eps[-1]), grid.ball.box(self.domain, x)

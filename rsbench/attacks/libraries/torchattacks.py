@@ -41,7 +41,7 @@ def adapt(call: LibraryCall, norm: type[Threat]) -> Callable[[AttackContext], No
 
     def propose(model: CountedModule, eps: float, x: Tensor, labels: Tensor, seed: int) -> Tensor:
         ours: dict[str, Any] = {"norm": _NORMS.get(norm.order), "n_classes": model.n_classes, "seed": seed}
-        ours[radius] = round(eps) if norm.counts_pixels else eps
+        ours[radius] = round(eps) if norm.is_count else eps
         if call.name == "SPSA":  # by default one step of 0.01, whatever ε is
             ours["lr"] = eps * min(1, 2.5 / call.options.get("nb_iter", 1))
         return kind(model, **call.arguments(parameters, ours, radius, "alpha"))(x, labels)

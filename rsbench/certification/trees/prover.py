@@ -77,7 +77,7 @@ class TreeProver:
 
     def _range(self, x: Tensor, level: int) -> tuple[np.ndarray, np.ndarray]:
         """Each [n, F], in float64."""
-        reach = math.inf if self.grid.norm.counts_pixels else self.grid.reaches[level]
+        reach = math.inf if self.grid.norm.is_count else self.grid.reaches[level]
         low, high = (torch.as_tensor(limit).double() for limit in self.grid.ball.box(self.grid.domain, x))
         ends = (x.double() - reach).maximum(low), (x.double() + reach).minimum(high)
         return ends[0].flatten(1).numpy(), ends[1].flatten(1).numpy()

@@ -14,6 +14,7 @@ from rsbench.core.compute import is_out_of_memory
 from rsbench.core.errors import InputError, summary
 from rsbench.data.layout import Layout
 from rsbench.data.names import class_places, column_places
+from rsbench.models.external.text import FromTransformers, as_scores
 from rsbench.models.external.words import check_spellings, needs_categories, with_categories
 
 
@@ -25,6 +26,8 @@ def as_module(model: Any, called: str = "The model") -> nn.Module:
         return model
     if isinstance(model, torch.export.ExportedProgram):
         return model.module()
+    if "transformers" in sys.modules and type(model).__name__ == "TextClassificationPipeline":
+        return FromTransformers.of_pipeline(model)
     if hasattr(model, "predict_proba"):
         return FromEstimator(model)
     if callable(model) and not isinstance(model, type):
@@ -44,7 +47,7 @@ class FromFunction(nn.Module):
 
     dtype: torch.dtype | None = None
     form: str | None = None
-    """Of its input, once that is known: tensor, array or data frame."""
+    """Of its input, once that is known: tensor, array, data frame or texts."""
     layout: Layout | None = None
     is_black_box = False
 
@@ -66,8 +69,11 @@ class FromFunction(nn.Module):
     def take_table(self, layout: Layout | None) -> None:
         self.layout = layout
 
-    def forward(self, x: Tensor) -> Any:
-        outputs = self._first_call(x) if self.form is None else self._call(x)
+    def forward(self, x: Tensor | list[str]) -> Any:
+        if isinstance(x, list):
+            self.form, outputs = "texts", as_scores(self.function(x))
+        else:
+            outputs = self._first_call(x) if self.form is None else self._call(x)
         if isinstance(outputs, np.ndarray | pd.DataFrame | pd.Series):
             self.is_black_box = True
             return torch.tensor(np.asarray(outputs))
@@ -119,6 +125,8 @@ class FromEstimator(FromFunction):
 
     def table(self, x: Any) -> Any:
         """What the estimator is given for the user's own rows, or for a tensor of their numbers."""
+        if self.form == "texts":
+            return x
         if isinstance(x, Tensor):
             x = self.layout.frame(x) if self.layout else x.numpy(force=True)
         elif self._takes_categories and self.layout:

@@ -26,6 +26,7 @@ from rsbench.models.external.modes import buffer_restorer, to_eval
 from rsbench.models.external.readouts import check_reading, readout_for
 from rsbench.models.external.spec import InputAdapter, Loss, ModelSpec
 from rsbench.models.external.state import refuse_carried_state
+from rsbench.models.external.text import FromTransformers
 from rsbench.models.external.wrapper import Ambiguous, RandomWrapped, Wrapped, depends_on_batch
 
 log = logging.getLogger(__name__)
@@ -55,10 +56,17 @@ def examine(
     """Puts ``module`` in eval mode. It is on the device of ``sample``, a few real images of data with ``n_classes``."""
     noise = torch.rand(4, *sample.shape[1:], generator=make_generator("probe")).to(sample)
     probed = ""
-    if domain and (domain.fixed or domain.constraints):  # a model may refuse other codes than those of the data
+    if domain and (
+        domain.fixed or domain.constraints or domain.lexicon
+    ):  # a model may refuse other codes than those of the data
         noise = domain.nearby(sample.repeat(4, *[1] * (sample.ndim - 1))[:4], noise)
         probed = digest(noise)
-    if isinstance(module, FromFunction):
+    if isinstance(module, FromTransformers):
+        if not spec.is_text:
+            raise InputError("This model classifies texts. Give it a list of strings, or a table's file with --text.")
+        if spec.max_tokens:
+            module.reading(spec.max_tokens)
+    elif isinstance(module, FromFunction):
         module.take_table(spec.layout)
     elif spec.layout and spec.layout.with_words:
         raise InputError(
@@ -91,7 +99,10 @@ def examine(
         model.n_outputs = outputs.shape[1]
         model.may_be_no_logits = words == "logits" and not spec.output and bool((outputs >= 0).all() and outputs.any())
         model.check_outputs = partial(check_reading, readout, spec.output)
-        probes, error = _probes(model, noise)
+        if spec.is_text:
+            model.differentiable, probes, error = False, {"outputs": outputs[-len(noise) :]}, ""
+        else:
+            probes, error = _probes(model, noise)
         behaviour = digest([*probes.values()] if model.differentiable else probes["outputs"])
         if loss:
             probes["loss"] = loss(outputs, torch.arange(len(batch)).to(batch.device) % model.n_classes)
@@ -152,7 +163,7 @@ def _notes(
         yield "its outputs depend on the rest of the batch, so each sample is judged alone. Its accuracy may fall."
     if not found["repeatable"]:
         yield "it has a generator or a state of its own that no seed resets, so its results will not repeat or verify."
-    if getattr(module, "is_black_box", False):
+    if getattr(module, "is_black_box", False) and "is_text" not in found:
         yield "it runs outside PyTorch, so it is attacked as a black box. Gradient attacks stand still on it."
     elif error:
         yield (
@@ -163,13 +174,16 @@ def _notes(
 
 def _one_of_ours(model: Classifier, spec: ModelSpec, noise: Tensor, weights: str) -> Examined:
     """Such as `load_model` gives: it knows how to read its own outputs."""
-    if spec != ModelSpec():
+    takes_text = isinstance(model, Competitor) and model.blueprint.kind == "text"
+    if takes_text != bool(spec.is_text):
+        raise InputError(f"The model was trained on {'texts' if takes_text else 'numbers'}, and these inputs are none.")
+    if spec != (ModelSpec(is_array=True, is_text=True) if takes_text else ModelSpec()):
         raise InputError("rsbench's own models know how to be fed and read. Leave out mean, std, output and the like.")
     if isinstance(model, Competitor) and model.structure() != model.restored_structure:
         model = copy.copy(model)
         model.trusted_gradients = False
     try:
-        prediction = model.predict(noise)
+        prediction = Classifier.predict(model, noise)
     except RuntimeError as error:
         raise InputError(f"The model fails on images of shape {tuple(noise.shape[1:])} ({summary(error)}).") from error
     loss = model.loss(prediction.raw, prediction.log_probs.argmin(1))
@@ -242,9 +256,14 @@ def _first_outputs(model: Wrapped, batch: Tensor, n_classes: int) -> Tensor:
         if is_out_of_memory(error) or isinstance(error, InputError):
             raise
         if alone is not None and not model.one_at_a_time:  # as if traced or exported on one image
-            log.info("The model fails on a batch (%s), so it gets one image at a time.", summary(error))
+            log.info("The model fails on a batch (%s), so it gets one sample at a time.", summary(error))
             model.one_at_a_time = True
             return _first_outputs(model, batch, n_classes)
+        if model.adapter.is_text:
+            raise Unfit(
+                f"The model fails on a list of texts ({summary(error)}). Give a transformers pipeline, or a function "
+                "that tokenises the texts and returns their class scores."
+            ) from error
         if model.adapter.units.layout:
             raise Unfit(f"The model fails on the table's rows ({summary(error)}).") from error
         raise Unfit(

@@ -46,6 +46,8 @@ class ModelSpec:
     """Whether it takes images as [B, H, W, C]."""
     given: GivenValues | None = None
     layout: Layout | None = None
+    is_text: bool | None = None
+    max_tokens: int | None = None
     budget: QueryBudget | None = field(default=None, compare=False)
 
     def recorded(self) -> dict[str, Any]:
@@ -85,6 +87,9 @@ class InputAdapter(nn.Module):
         super().__init__()
         self.units, self.channels_last = OwnUnits(spec.scale, spec.given, spec.layout), spec.channels_last
         self.calls = Calls(budget=spec.budget or QueryBudget())
+        self.is_text = spec.is_text
+        if spec.is_text and (spec.mean or spec.std):
+            raise InputError("--mean and --std standardise numbers, and these inputs are texts. Leave them out.")
         channels, *others = (len(spec.layout.columns),) if spec.layout else shape
         if spec.is_array and spec.input_size:
             raise InputError("--input-size resizes images, and these inputs are none. Leave it out.")

@@ -14,6 +14,7 @@ from rsbench.core.compute import full_precision
 from rsbench.core.draws import depends_on_neighbours, noise_of, over_draws
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.seeds import forked_globals, seed_globals
+from rsbench.core.texts import decoded
 from rsbench.models.external.adapters import FromFunction
 from rsbench.models.external.spec import InputAdapter, Loss
 
@@ -58,12 +59,14 @@ class Wrapped(Classifier):
             outputs = torch.cat([*map(self._call, x.split(1))]) if self.one_at_a_time else self._call(x)
         return outputs.to(x.device, torch.promote_types(outputs.dtype, torch.float32))
 
-    def fed(self, x: Tensor) -> Tensor:
+    def fed(self, x: Tensor) -> Any:
         """What the module is given for one call, which is counted.
 
         It is a copy, since some modules normalise in place. Only the copy is rounded for a half-precision model.
         """
         self.adapter.calls.add(len(x))
+        if self.adapter.is_text:
+            return decoded(x)
         return self.adapter(x, self.input_dtype).to(self.input_dtype, copy=True)
 
     def _call(self, x: Tensor) -> Tensor:

@@ -132,8 +132,8 @@ def examples(data: ReportData) -> Iterator[Section]:
         for one in found
         if one.changes
     ]:
-        header = ["Model", "True class", "Attack", "Changed cells", "ε"]
-        caption = "Test rows that the model gets wrong after these changes."
+        header = ["Model", "True class", "Attack", "Changes", "ε"]
+        caption = "Test samples that the model gets wrong after these changes."
         yield Section("Adversarial examples", tables=[Table("examples", caption, header, rows, labels=4)])
         return
     pictures = [

@@ -19,7 +19,7 @@ class Example(NamedTuple):
     """[C, H, W], as is ``attacked``."""
     attacked: Tensor
     changes: str = ""
-    """Of a table's row, the cells that differ."""
+    """Of a table's row, the cells that differ; of a text, the text with its changes marked."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from rsbench.report.paper.data import ReportData
 from rsbench.report.paper.pairs import COLUMNS, paired_tests
 from rsbench.report.tables import NORM_NAMES, as_text, csv_bytes
 
-_NOT_FOR_PAPERS = "provenance"
+_NOT_FOR_PAPERS = ("provenance", "examples")  # the latter hold any character that the data has
 
 
 def markdown(text: str) -> str:

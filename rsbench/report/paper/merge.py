@@ -3,19 +3,16 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
 from rsbench.config.sections import Execution
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, summary, unknown
-from rsbench.data.layout import Layout
-from rsbench.data.units import OwnUnits
 from rsbench.report.layout import display_name
+from rsbench.report.paper.changes import changes_of
 from rsbench.report.paper.data import Example, ReportData, Source
 from rsbench.report.paper.formats import report_files
 from rsbench.report.tables import read_table
@@ -82,7 +79,11 @@ def read_source(folder: Path, name: str, images: bool) -> Source:
         figures = {Path(file).name: (folder / file).read_bytes() for file in files if file.startswith("figures/")}
         sets = json.loads((folder / "focal_sets.json").read_bytes()) if "budget" in stages else None
         source = Source(name, stages, tables, figures, sets)
-        if images and "attack" in stages and ("kind" not in (data := stages["attack"]["data"]) or "layout" in data):
+        if (
+            images
+            and "attack" in stages
+            and ((data := stages["attack"]["data"]).get("kind") != "array" or "layout" in data)
+        ):
             source.examples += _examples(opened.store, stages["attack"], read_table(folder / "classes.csv"))
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
@@ -106,18 +107,8 @@ def _examples(store: Store, stage: dict[str, Any], classes: pd.DataFrame) -> Ite
                     )
                     found.setdefault(int(row), []).append(example)
         for row in sorted(found)[:_EXAMPLES]:
-            yield _with_changes(min(found[row], key=lambda one: (one.eps, one.attack)), stage["data"])
-
-
-def _with_changes(example: Example, data: dict[str, Any]) -> Example:
-    if not (layout := Layout.from_record(data)):
-        return example
-    numbers = OwnUnits(data.get("scale"), None, layout)(torch.stack([example.clean, example.attacked]), torch.float64)
-    frame, changed = layout.frame(numbers), (numbers[0] != numbers[1]) & ~numbers[0].isnan()
-    texts = frame.loc[:, changed.numpy()].map(
-        lambda cell: f"{cell:.7g}" if isinstance(cell, Real) and cell % 1 else cell
-    )
-    return example._replace(changes="; ".join(f"{name}: {old} → {new}" for name, (old, new) in texts.items()))
+            example = min(found[row], key=lambda one: (one.eps, one.attack))
+            yield example._replace(changes=changes_of(example.clean, example.attacked, stage["data"]))
 
 
 def check_comparable(sources: Sequence[Source]) -> None:

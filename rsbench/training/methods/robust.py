@@ -40,7 +40,7 @@ class RobustMethod(TrainingMethod):
     def why_unsupported(self, model: Competitor) -> str:
         options = model.options
         if model.blueprint.kind == "text":
-            return "tokens have no ε-ball to train in"
+            return "texts have no ε-ball to train in"
         if not issubclass(norm := NORMS[options.norm], Ball):
             return f"it cannot train under {options.norm}"
         if not (options.eps or norm.training_eps):

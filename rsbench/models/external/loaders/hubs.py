@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from rsbench.core.errors import InputError, summary
+from rsbench.core.errors import InputError, import_extra, summary
 from rsbench.data.pictures import Framing
-from rsbench.data.text import from_hub
+from rsbench.data.tokens import from_hub
 from rsbench.models.backbones import timm_model
 from rsbench.models.external.loaders.base import Built, Loader
+from rsbench.models.external.text import FromTransformers
 from rsbench.models.external.weights import ADAPTER_CONFIG, IS_AN_ADAPTER
 
 _COLOUR = (200, 100, 50)
@@ -35,7 +36,7 @@ class Timm(_Hub):
 
 
 class HuggingFace(_Hub):
-    form, summary = "hf:NAME", "A pretrained image classifier from Hugging Face"
+    form, summary = "hf:NAME", "A pretrained image or text classifier from Hugging Face"
 
     def anchored(self, spec: str, absolute: Callable[[str], str]) -> str:
         return f"hf:{folder}" if Path(folder := absolute(spec.partition(":")[2])).is_dir() else spec
@@ -72,13 +73,25 @@ def _from_hugging_face(name: str, pretrained: bool, arguments: dict[str, Any]) -
     """``name`` is a repository or a folder. Its own code is never run."""
     if (Path(name) / ADAPTER_CONFIG).is_file() and not (Path(name) / "config.json").is_file():
         raise InputError(f"{name} {IS_AN_ADAPTER}")
-    processor = from_hub("AutoImageProcessor", name)
-    module, loading = from_hub("AutoModelForImageClassification", name, **arguments, output_loading_info=True)
+    kind, transformers = type(from_hub("AutoConfig", name)), import_extra("transformers", "hf")
+    if kind in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return _of_images(name, _classifier("Image", name, pretrained, arguments))
+    module = FromTransformers(_classifier("Sequence", name, pretrained, arguments), from_hub("AutoTokenizer", name))
+    return Built(module, f"hf:{name}", class_names=tuple(module.classes.tolist()))
+
+
+def _classifier(of: str, name: str, pretrained: bool, arguments: dict[str, Any]) -> Any:
+    module, loading = from_hub(f"AutoModelFor{of}Classification", name, **arguments, output_loading_info=True)
     if not arguments.keys() & {"dtype", "torch_dtype"}:
         module.float()  # transformers keeps the type in which it was saved
     misfits = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
     if pretrained and (missing := sorted([*loading["missing_keys"], *misfits])):
         raise InputError(f"hf:{name} has no trained weights for {missing[0]}. Choose a model with a classifier.")
+    return module
+
+
+def _of_images(name: str, module: Any) -> Built:
+    processor = from_hub("AutoImageProcessor", name)
 
     def frame(image: Image.Image) -> torch.Tensor:
         pixels = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"][0]
