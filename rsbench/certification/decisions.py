@@ -29,7 +29,7 @@ def decision_of(model: Classifier) -> Scores:
         raise NotCertifiable("it runs outside PyTorch")
     if isinstance(model, Wrapped):
         model = copy.copy(model)
-        model.own_score = None
+        model.own_scores = {}
         units = model.adapter.units
         if units.given or units.whole:  # those values differ from the scaled ones by less than the rounding allowance
             model._modules = dict(model._modules, adapter=copy.deepcopy(model.adapter))

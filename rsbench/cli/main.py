@@ -145,7 +145,9 @@ def predict(files: tuple[str, ...], **flags: Any) -> None:
 )
 @click.option("--weights", metavar="FILE", help="Where its weights are now.")
 @click.option("--competitor", metavar="FILE.py", help="Where your competitor's file is now.")
-@click.option("--score", metavar="FILE.py:function", help="Where your uncertainty score is now.")
+@click.option(
+    "--score", metavar="FILE.py:function", multiple=True, help="Where your uncertainty scores are now, in their order."
+)
 @click.option("--valid", metavar="FILE.py:function", help="Where your rule for possible rows is now.")
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"]), default="auto")
 @click.option("--batch-size", metavar="N", type=click.IntRange(1), default=256, help="Default: 256.")

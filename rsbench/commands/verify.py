@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.ledger import credited
-from rsbench.attacks.libraries.own import FROM_PYTHON
 from rsbench.attacks.registry import GOALS
 from rsbench.commands.verify_scores import check_scores, check_tables
 from rsbench.config.settings import PASSED_RULE
@@ -34,6 +33,7 @@ from rsbench.data.possible_rows import users_rule
 from rsbench.data.synonyms import lexicon_of
 from rsbench.data.units import OwnUnits
 from rsbench.inputs import external
+from rsbench.inputs.scores import Functions, users_scores
 from rsbench.models.external.adapters import as_module
 from rsbench.models.external.examine import examine
 from rsbench.models.external.loaders import row_name
@@ -61,7 +61,7 @@ def verify(
     device: str = "auto",
     batch_size: int = 256,
     competitor: str | Path | None = None,
-    score: Callable[[Any], Any] | str | None = None,
+    score: Any = None,
     valid: Callable[[Any], Any] | str | None = None,
 ) -> Verification:
     """Check the tables in ``out`` against its witnesses. Writes nothing.
@@ -93,7 +93,9 @@ def verify(
                         classifier, stage["settings"]["draws"], checker.batcher, torch.empty(0, device=place)
                     )
                     if name == "uncertainty":
-                        found.append(check_scores(folder.store, listed, deployed, checker.grid(stage["eps"])))
+                        found.append(
+                            check_scores(folder.store, listed, deployed, checker.grid(stage["eps"]), checker.scores)
+                        )
                     else:
                         found += checker.evidence(listed, deployed)
         if name == "uncertainty":
@@ -112,7 +114,7 @@ class _Checker:
     device: torch.device
     batcher: Batcher
     competitor: str
-    score: Callable[[Any], Any] | str | None
+    score: Any
     valid: Callable[[Any], Any] | str | None
     problems: list[str] = field(default_factory=list)
 
@@ -163,7 +165,7 @@ class _Checker:
             model = restore(entry, self.device, file=file) if entry and is_same else None
         else:
             read_as = listed["read_as"]
-            spec = replace(ModelSpec.from_record(read_as), score=self._score() if "score" in read_as else None)
+            spec = replace(ModelSpec.from_record(read_as), scores=self._scores_in(read_as))
             spec = replace(spec, given=given_values(self.store, self.stage, listed), layout=self._layout)
             module = given if isinstance(given, nn.Module) else self._build(listed, given, weights)
             sample = self._clean(self._shards(listed)[0]["images"])[0][:4]
@@ -177,11 +179,16 @@ class _Checker:
             self.problems += ["The weights of {name} (seed {seed}) are not those that were attacked.".format(**listed)]
         return model
 
-    def _score(self) -> Callable[[Any], Any]:
-        given = self.score or next(asked for asked in self.stage["settings"]["score"] if ":" in asked)
-        if isinstance(given, str) and given.startswith(FROM_PYTHON):
-            raise InputError("The model's score was passed from Python. Give it as --score.")
-        return load_function(given, "score")[0] if isinstance(given, str) else given
+    @cached_property
+    def scores(self) -> Functions:
+        """The user's own. Those that are given now take the places of the run's, in order."""
+        asked = [one for one in self.stage["settings"]["score"] or () if ":" in one]
+        given = [*self.score] if isinstance(self.score, list | tuple) else [*filter(None, [self.score])]
+        functions = [load_function(one, "score")[0] if isinstance(one, str) else one for one in given]
+        return users_scores(asked, dict(zip(asked, functions, strict=False)))
+
+    def _scores_in(self, read_as: dict[str, Any]) -> Functions | None:
+        return {name: self.scores[name] for name in read_as["score_name"].split(",")} if "score" in read_as else None
 
     def _build(self, listed: dict[str, Any], given: Any, weights: str | Path | None) -> nn.Module:
         specs = [given] if isinstance(given, str) else list(given or [])

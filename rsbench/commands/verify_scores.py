@@ -15,15 +15,16 @@ from rsbench.attacks.repair.taps import Tap
 from rsbench.core.classifier import margin_against
 from rsbench.core.errors import summary
 from rsbench.data.dataset import as_pixels
+from rsbench.inputs.scores import Functions
 from rsbench.report.claims import BORDER, Verification
 from rsbench.report.tables import read_table
 from rsbench.report.uncertainty import score_tables
-from rsbench.storage import keys
+from rsbench.storage import keys, migrations
 from rsbench.storage.store import Store
 from rsbench.threats import ThreatGrid
 from rsbench.uq import goals
 from rsbench.uq.record import ScoreRecord
-from rsbench.uq.scores.function import ScoreFunction, placed
+from rsbench.uq.scores.function import ScoreFunction, placed, with_users
 
 _HOLDS, _BORDERLINE = 1e-4, 1e-2  # by how much of its value a score may fall short under other rounding
 _NEGLIGIBLE = 1e-7  # rounding alone decides among smaller scores
@@ -31,7 +32,9 @@ _COLUMNS = ["model", "seed", "attack", "index", "broken_at", "status", "lead", "
 Checked = tuple[ScoreRecord, list[pd.DataFrame]]
 
 
-def check_scores(store: Store, listed: dict[str, Any], model: DeployedModel, grid: ThreatGrid) -> Checked:
+def check_scores(
+    store: Store, listed: dict[str, Any], model: DeployedModel, grid: ThreatGrid, own: Functions
+) -> Checked:
     """A claim is a score that an attack moved at some ε. Its ``lead`` is how much further the witness moves it."""
     scores, witnesses = keys.of_scores(listed["key"], grid.domain.recorded())
     evidence = store.require(witnesses, listed["evidence"])
@@ -41,7 +44,7 @@ def check_scores(store: Store, listed: dict[str, Any], model: DeployedModel, gri
     fitted = {
         name: placed(store.require(scores, key).tensors, model.probe.device) for name, key in card["fitted"].items()
     }
-    function = ScoreFunction(model, fitted, card["layer"] and Tap(*card["layer"]))
+    function = ScoreFunction(model, fitted, card["layer"] and Tap(*card["layer"]), with_users(model.model, own))
     done, claims = Counter[str](), []
     for attack in card["attacks"]:  # one for each shard
         aim, saved = goals.AIMS[attack["aim"]], store.require(witnesses, attack["key"])
@@ -91,7 +94,8 @@ def check_tables(folder: Path, checked: Sequence[Checked], grid: ThreatGrid, pro
     problems, tables = [*problems], score_tables([record for record, _ in checked], grid.eps)
     for name, table in zip(("ood.csv", "calibration.csv"), tables, strict=True) if not problems else ():
         try:
-            pd.testing.assert_frame_equal(read_table(folder / name)[table.columns], table, check_dtype=False)
+            written = migrations.ood_table(read_table(folder / name), table)
+            pd.testing.assert_frame_equal(written[table.columns], table, check_dtype=False)
         except (AssertionError, KeyError) as error:
             problems.append(f"{name} disagrees with the stored scores ({summary(error)}).")
     claims = [table[_COLUMNS] for _, found in checked for table in found if len(table)]

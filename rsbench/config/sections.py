@@ -145,6 +145,9 @@ class Data(Section):
         le=2**15,
         in_memory=True,
     )
+    unknown: fields.Features = _of_data(
+        (), "CLASSES...", "Leave these classes out of training, and test on them as OoD samples.", may_vary=False
+    )
     test_share: float | None = setting(
         None,
         "SHARE",
@@ -339,6 +342,9 @@ class Training(Section):
         None, "none|shift|shift+flip", "Default: shift for colour, else none.", fits="image"
     )
     train_noise: _Deviation | None = setting(None, "SIGMA", "Add Gaussian noise to the training inputs.")
+    imbalance: float | None = setting(
+        None, "R", "Thin the training classes, so that the first has R times the samples of the last.", ge=1
+    )
     label_noise: float = setting(0.0, "SHARE", "Make this share of the training labels wrong. Default: 0.", ge=0, lt=1)
     noise_kind: NoiseKind = setting("uniform", "uniform|asymmetric", "Wrong labels are any class, or the next.")
     outliers: Text | None = _of_data(
@@ -483,10 +489,14 @@ class Rejection(Section):
     score: Names | None = setting(
         None,
         "NAMES...",
-        "Uncertainty scores, such as entropy, or your function(outputs) as FILE.py:function. Default: all that apply.",
+        "Uncertainty scores, such as entropy, knn or all, or your own as FILE.py:function. Default: the model's own, "
+        "msp, energy, odin and mahalanobis.",
         names="code",
         in_memory=True,
         uses=dict.fromkeys(("attack", "audit", "certify"), Use(_OWN_SCORE, "NAME")),
+    )
+    headline_score: Text | None = setting(
+        None, "NAME", "The score that the main tables show, where a model has it. Default: entropy.", in_memory=True
     )
     accept: float = setting(
         0.95, "SHARE", "Thresholds accept this much validation data. Default: 0.95.", gt=0, le=1, in_memory=True

@@ -156,10 +156,16 @@ def check_kind(settings: Settings) -> None:
 
 
 def take_objects(keywords: dict[str, Any]) -> dict[str, Any]:
-    """The rule and the table of synonyms that were passed from Python. A text takes the place of each."""
-    found = {}
+    """The rule, the table of synonyms and the scores that were passed from Python. A text takes the place of each."""
+    found: dict[str, Any] = {}
     if callable(keywords.get("valid")):
         found["valid"], keywords["valid"] = keywords["valid"], PASSED_RULE
     if isinstance(keywords.get("synonyms"), Mapping):
         found["synonyms"], keywords["synonyms"] = keywords["synonyms"], PASSED_SYNONYMS
+    scores = [*asked] if isinstance(asked := keywords.get("score"), list | tuple) else [asked]
+    for place, function in ((place, one) for place, one in enumerate(scores) if callable(one)):
+        name = getattr(function, "__name__", type(function).__name__)
+        spec, passed = FROM_PYTHON + (name if name.isidentifier() else "score"), found.setdefault("scores", {})
+        scores[place] = spec if spec not in passed else f"{spec}_{place + 1}"
+        passed[scores[place]], keywords["score"] = function, scores
     return found

@@ -102,6 +102,8 @@ class Classifier(nn.Module):
     """Whether its probabilities are the softmax of its class scores, which are then logits."""
     is_evidential = False
     """Whether its score ``vacuity`` is the share of belief that no evidence claims."""
+    headline_score = ""
+    """The score that the main tables show, unless ``--headline-score`` names another."""
 
     def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
         """[B, C, H, W] to raw outputs [B, ...]. A random model makes one draw for each seed in ``draws``."""

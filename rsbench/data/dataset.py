@@ -192,6 +192,7 @@ class View:
     pixels: PixelFormat = field(default_factory=PixelFormat)
     rules: RowRules = RowRules()
     lexicon: Lexicon | None = None
+    unknown: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,6 +220,8 @@ class Dataset:
     """Of all its splits, and of other samples that were read like them."""
     assumes_order: bool = False
     """Whether the numbers of its classes come from sorting their names."""
+    unknown: Split | None = None
+    """The test samples of the classes that are left out."""
     is_training_data: bool = False
     """Whether the test split is taken from a folder called train."""
     pixels: PixelFormat = field(default_factory=PixelFormat)

@@ -10,6 +10,7 @@ from rsbench.data.folders import load_folder
 from rsbench.data.lists import with_classes, with_samples
 from rsbench.data.named import DOWNLOADS, load_digits, load_download
 from rsbench.data.npz import load_npz
+from rsbench.data.protocols import without_classes
 from rsbench.data.table_files import is_table_file, read_table_file, table_name
 from rsbench.data.tables import load_table
 from rsbench.data.text import load_text
@@ -45,6 +46,8 @@ def load_dataset(
         )
     if view.bounds and dataset.kind != "array":
         raise InputError(f"--bounds serves the numbers of an .npz or .csv file. {dataset.name} has a range of its own.")
+    if view.unknown:
+        dataset = without_classes(dataset, view.unknown)
     if view.classes:
         dataset = with_classes(dataset, Path(view.classes))
     dataset = with_samples(dataset, Path(view.samples)) if view.samples else dataset

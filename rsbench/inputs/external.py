@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from rsbench.data.lists import relabelled
 from rsbench.data.names import are_numbers, class_places
 from rsbench.data.pictures import Framing, PixelFormat, resized_and_cropped
 from rsbench.inputs.handles import ModelHandle, from_module
+from rsbench.inputs.scores import Functions, score_name
 from rsbench.models.backbones import TEXT_ENCODER, TEXT_TOKENS
 from rsbench.models.external.adapters import FromEstimator
 from rsbench.models.external.loaders import build, row_name
@@ -29,7 +29,7 @@ from rsbench.models.external.spec import ModelSpec
 from rsbench.models.external.weights import load_weights
 from rsbench.storage.focal_file import output_sets
 from rsbench.training.registry import Registry
-from rsbench.uq.scores import KNOWN
+from rsbench.uq.scores.own import reads_features
 
 log = logging.getLogger(__name__)
 
@@ -98,26 +98,19 @@ def view_of(settings: Settings, own: ImageFiles, usual: Framing | None) -> View:
         columns,
         *parts,
         PixelFormat(settings.bit_depth, settings.background),
+        unknown=settings.unknown,
     )
 
 
-def score_name(asked: str) -> str:
-    """A user's function may not pass for one of our scores."""
-    function = asked.rpartition(":")[2]
-    return asked if ":" not in asked else f"own_{function}" if function in KNOWN else function
-
-
-def score_names(settings: Settings) -> list[str]:
-    return [*map(score_name, settings.score or ())]
-
-
 def spec_of(
-    own: InputsAndOutputs, dataset: Dataset, made: Built | None = None, scores: Sequence[str] = (), score: Any = None
+    own: InputsAndOutputs,
+    dataset: Dataset,
+    made: Built | None = None,
+    scores: Sequence[str] | None = None,
+    functions: Functions | None = None,
 ) -> ModelSpec:
-    """``scores`` are those of ``--score``, and ``score`` the function among them if it was passed from Python."""
-    functions = [asked for asked in scores if ":" in asked]
-    if len(functions) > 1:
-        raise InputError(f"--score takes one function of your own, not {len(functions)}.")
+    """``scores`` are those of ``--score``, and ``functions`` the user's own among them."""
+    of_outputs = {name: one for name, one in (functions or {}).items() if not reads_features(one)}
 
     sets = output_sets(Path(own.focal_sets), dataset.class_names) if own.focal_sets else None
     mean, std = (made.mean, made.std) if made else (None, None)
@@ -134,8 +127,7 @@ def spec_of(
         reject_class=own.reject_class,
         reject_above=own.reject_above,
         reject_by=score_name(scores[0]) if scores and own.reject_above is not None else None,
-        score=(score or load_function(functions[0], "score")[0]) if functions else None,
-        score_name=score_name(functions[0]) if functions else None,
+        scores=of_outputs or None,
     )
 
 
@@ -155,6 +147,7 @@ def load(
     data_for: Callable[[View], Dataset],
     device: torch.device,
     budget: QueryBudget,
+    scores: Functions,
 ) -> list[ModelHandle]:
     """A handle for each seed."""
     found, name = [], str(config.name)
@@ -170,7 +163,7 @@ def load(
             )
         dataset = _in_order_of(made, name, dataset, bool(config.classes or settings.classes))
         spec = replace(
-            spec_of(config, dataset, made, settings.score or ()), budget=budget, max_tokens=settings.max_tokens
+            spec_of(config, dataset, made, settings.score, scores), budget=budget, max_tokens=settings.max_tokens
         )
         handle = from_module(name, made.module, spec, made.source, dataset, device)
         about = {"factory": config.factory, "arguments": config.arguments, "weights_file": weights}

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from rsbench.attacks.deployed import DeployedModel
-from rsbench.attacks.libraries.own import FROM_PYTHON
 from rsbench.config.settings import Settings, take_objects
 from rsbench.core.compute import batcher_for, device_of, resolve_device
 from rsbench.core.deadline import QueryBudget
@@ -24,10 +23,11 @@ from rsbench.data.bounds import with_domain
 from rsbench.data.dataset import Dataset
 from rsbench.data.loaders import is_loader
 from rsbench.data.unlabelled import OODSet, fitted
-from rsbench.inputs.external import score_names, spec_of
+from rsbench.inputs.external import spec_of
 from rsbench.inputs.given import Given
 from rsbench.inputs.handles import ModelHandle, from_module
 from rsbench.inputs.references import own_validation
+from rsbench.inputs.scores import score_names, users_scores
 from rsbench.models.external.adapters import FromEstimator, FromFunction, as_module
 from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
@@ -62,7 +62,7 @@ class Passed:
             is_in_memory, keywords["text"], keywords["target"] = ood is not None, "x", "y"
         ood = keywords.pop("ood") if is_in_memory else {}
         self.ood = ood if isinstance(ood, Mapping) else {"ood": ood}
-        self.of_data = take_objects(keywords)
+        self.named = take_objects(keywords)
         self.objects, self.device = _objects(keywords), _device(self.module, x, self.own["device"])
 
     @property
@@ -98,14 +98,16 @@ class Passed:
                 return from_module(label, one, spec, type(one).__qualname__, dataset, self.device)
 
             spec = replace(
-                spec_of(settings, dataset, None, settings.score or (), objects.pop("score", None)),
+                spec_of(
+                    settings, dataset, None, settings.score, users_scores(settings.score, self.named.get("scores"))
+                ),
                 budget=budget,
                 max_tokens=settings.max_tokens,
                 **objects,
             )
             handle = enter(self.name, module, spec)
             if command != "uncertainty" and spec.reject_above is None and (settings.score or dataset.validation):
-                by = next(iter(score_names(settings)), None)
+                by = next(iter(score_names(settings.score)), None)
                 limit = _fitted_limit(settings, handle, by, self.device)
                 calls, handle = handle.calls, enter(self.name, module, replace(spec, reject_by=by, reject_above=limit))
                 handle.calls.forwards += calls.forwards
@@ -114,7 +116,7 @@ class Passed:
             yield InMemory(handle, surrogate, ood, self.device, given, command == "attack" and not is_loader(x))
 
     def _dataset(self, given: Given) -> Dataset:
-        settings, x, rules = given.settings, self.x, given.settings.row_rules(self.of_data.get("valid"))
+        settings, x, rules = given.settings, self.x, given.settings.row_rules(self.named.get("valid"))
         pairs = {role: self.own[role] for role in ("train", "validation") if isinstance(self.own[role], tuple | list)}
         given.read_layout(x, {f"{role}[0]": pair[0] for role, pair in pairs.items() if pair} | dict(self.ood), rules)
         test = given.split("test", x if is_loader(x) else (x, self.y), settings.limit)
@@ -126,24 +128,18 @@ class Passed:
         dataset = replace(dataset, name="texts", kind="text") if settings.text else dataset
         dataset = replace(dataset, layout=given.layout, given_values=given.values)
         return with_domain(
-            dataset, settings.bounds, settings.fixed, rules, settings.lexicon(self.of_data.get("synonyms"))
+            dataset, settings.bounds, settings.fixed, rules, settings.lexicon(self.named.get("synonyms"))
         )
 
 
 def _objects(settings: dict[str, Any]) -> dict[str, Any]:
     """What the command line takes as files, Python may pass as it is. These leave the ``settings``."""
-    sets, scores, found = settings.get("focal_sets"), settings.get("score"), dict[str, Any]()
+    sets, found = settings.get("focal_sets"), dict[str, Any]()
     if isinstance(sets, FocalSets | list | tuple):
         del settings["focal_sets"]
         found["focal_sets"] = sets.sets if isinstance(sets, FocalSets) else tuple(map(tuple, sets))
     if callable(settings.get("loss")):
         found["loss"] = settings.pop("loss")
-    scores = [*scores] if isinstance(scores, list | tuple) else [scores]
-    for place, function in ((place, one) for place, one in enumerate(scores) if callable(one)):
-        if found.setdefault("score", function) is not function:
-            raise InputError("score takes one function of your own.")
-        scores[place] = FROM_PYTHON + (name if (name := getattr(function, "__name__", "")).isidentifier() else "score")
-        settings["score"] = scores
     return found
 
 
@@ -164,7 +160,6 @@ def _fitted_limit(settings: Settings, handle: ModelHandle, name: str | None, dev
         raise InputError("A score rejects by a threshold. Pass reject_above=U, or validation=(x, y) to fit one on.")
     model = DeployedModel(handle.load(), settings.draws, batcher_for(settings.batch_size, device))
     scores = scores_to_reject_by(model.model, validation.map(model.outputs, device, model.batcher))
-    own = getattr(model.model, "own_score", None)
-    if (name := name or (own[0] if own else "entropy")) not in scores:
+    if (name := name or next(iter(getattr(model.model, "own_scores", ())), "entropy")) not in scores:
         raise unknown("score to reject by", name, scores)
     return float(threshold(scores[name].cpu().numpy(), settings.accept))

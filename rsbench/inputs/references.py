@@ -12,6 +12,7 @@ from rsbench.data.dataset import Dataset, Split, View
 from rsbench.data.load import data_name, load_dataset
 from rsbench.data.named import DOWNLOADS
 from rsbench.data.overlap import copied_share
+from rsbench.data.protocols import UNKNOWN
 from rsbench.data.unlabelled import STAND_IN, OODSet, load_ood
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,8 @@ def ood_sets(
     settings: Settings, dataset: Dataset, limit: int | None, cache: Path | None, given: Sequence[OODSet] = ()
 ) -> list[OODSet]:
     """Checked, cut to the limit, and rid of their labels, which name none of the model's classes."""
-    sources = settings.ood or ((STAND_IN,) if settings.data == "digits" else ())
+    sources = settings.ood or ((STAND_IN,) if settings.data == "digits" and not dataset.unknown else ())
+    given = [*given, OODSet(UNKNOWN, dataset.unknown)] if dataset.unknown else given
     sets = [*given, *(load_ood(source, Path(settings.data_root), dataset, cache) for source in sources)]
     for name, count in Counter(found.name for found in sets).items():
         if count > 1:
@@ -64,7 +66,9 @@ def own_validation(settings: Settings, dataset: Dataset, limit: int | None, cach
         is_folder = dataset.decoder and Path(settings.validation).is_dir()
         framing = dataset.decoder.framing if dataset.decoder and is_folder else None
         view = View(framing, classes=settings.classes, cache=cache, bounds=settings.bounds, pixels=dataset.pixels)
-        other = load_dataset(settings.validation, Path(settings.data_root), False, view)
+        other = load_dataset(
+            settings.validation, Path(settings.data_root), False, replace(view, unknown=settings.unknown)
+        )
         names = other.declared_classes, dataset.declared_classes
         if all(names) and names[0] != names[1]:
             raise InputError(f"{other.name} has other classes than {dataset.name}. Give --validation the same ones.")
@@ -89,7 +93,8 @@ def training_split(settings: Settings, dataset: Dataset) -> Split | None:
     """For a user's model. That of a named data set is downloaded only now."""
     if dataset.train is None and settings.data in DOWNLOADS:
         try:
-            return load_dataset(settings.data, Path(settings.data_root), view=View(classes=settings.classes)).train
+            view = View(classes=settings.classes, unknown=settings.unknown)
+            return load_dataset(settings.data, Path(settings.data_root), view=view).train
         except InputError as error:
             log.warning("The scores that are fitted on training data are left out. %s", error)
     return dataset.train

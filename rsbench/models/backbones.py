@@ -42,6 +42,8 @@ class Backbone(nn.Module):
     are resized with the interpolation of its own training. A frozen transformer runs at ``size`` itself.
     """
 
+    gives_features = True
+
     def __init__(
         self,
         name: str,

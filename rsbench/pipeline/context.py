@@ -21,6 +21,7 @@ from rsbench.data.load import load_dataset
 from rsbench.execution.units import Unit
 from rsbench.inputs import external
 from rsbench.inputs.handles import ModelHandle
+from rsbench.inputs.scores import users_scores
 from rsbench.models.backbones import timm_config
 from rsbench.models.competitor import Role
 from rsbench.models.competitors.cnn import CNN
@@ -68,6 +69,7 @@ class Context(Workspace):
             batcher=batcher_for(settings.batch_size, device),
             deadline=Deadline(settings.time_limit),
             keeps_examples=bool(given and given.keeps_examples),
+            own_scores=users_scores(settings.score, request.objects.get("scores")),
         )
 
     @property
@@ -151,7 +153,8 @@ class Context(Workspace):
         configs, found = external.configs_of(self.settings, self.registry) if self.needs.users_models else [], []
         for config in configs:
             try:
-                found += external.load(config, self.settings, self._viewed, self.device, self.command.request.budget)
+                budget = self.command.request.budget
+                found += external.load(config, self.settings, self._viewed, self.device, budget, self.own_scores)
             except InputError as error:
                 is_last = len(self.failures) + 1 == len(configs) + len(self.competitors)
                 if is_last or not isinstance(error, self.needs.skipped_errors):

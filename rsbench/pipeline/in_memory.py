@@ -37,6 +37,7 @@ def run_in_memory(name: str, model: Any, x: Any, y: Any, eps: Any, /, out: Any =
     keywords |= {"eps": eps, "data": "tensors", "device": passed.device.type}
     keywords |= {"audit_limit": keywords.get("limit")} if name == "audit" else {}
     request = Request(keywords, out and Path(out), None, forget=True, store=None if out else MemoryStore())
+    request.objects |= passed.named
     Command(name, request)  # which checks the settings before the model is called
     with request.budget.or_refusal(), passed.opened(request.settings, name, request.budget) as given:
         context, stages = plan(Command(name, request, given=given))

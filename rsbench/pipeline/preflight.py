@@ -48,7 +48,7 @@ def _check_model(context: Context, handle: ModelHandle) -> None:
         limit = int(min(context.needs.samples, len(handle.dataset.test)))
         check_own_answers(handle, handle.dataset.test[:limit], context.device, context.batcher)
         doubts, rule = Doubts(handle, model, limit, context.device, context.batcher), model.reject_rule
-        rejects_by_our_score = bool(rule and rule.above is not None and not model.own_score)
+        rejects_by_our_score = bool(rule and rule.above is not None and not model.own_scores)
         if why := doubts.about_outputs(context.needs.scores or rejects_by_our_score):
             raise InputError(f"{handle.name}: {why}")
         if not (handle.expected or context.settings.expect_clean) and (why := doubts.about_accuracy()):

@@ -108,3 +108,9 @@ def bracket_column(accuracy: pd.DataFrame) -> dict[str, pd.Series]:
     means = 100 * rows[rows["eps"] == eps].groupby("model")[[CERTIFIED, "accuracy"]].mean()
     texts = pd.Series([bracket_text(*pair) for pair in means.to_numpy()], means.index)
     return {f"Proved at {eps_label(eps)}": texts.reindex(accuracy["model"].unique(), fill_value="")}
+
+
+def printed(table: Table) -> str:
+    texts = pd.DataFrame([[cell.text for cell in row] for row in table.rows], columns=table.header)
+    texts = texts.set_index([*table.header[: table.labels]]).rename_axis([None] * table.labels)
+    return f"{table.caption.rstrip('.')}\n{texts.to_string()}"

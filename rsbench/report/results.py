@@ -17,7 +17,8 @@ from rsbench.core.grid import parse_eps
 from rsbench.core.intervals import wilson
 from rsbench.report.figures import worst_case_figure
 from rsbench.report.latex import latex_table
-from rsbench.report.layout import Table, bracket_column, by_eps, cells, display_name, eps_title
+from rsbench.report.layout import Table, bracket_column, by_eps, cells, display_name, eps_title, printed
+from rsbench.report.long_tail import accuracy_table
 from rsbench.report.statistics import is_collapsed, macro_scores
 from rsbench.report.tables import (
     CERTIFIED,
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 UNFINISHED = "unfinished"
 _OUTCOMES = ["right", "rejected", "wrong_accepted"]
-_OPTIONAL = ("rejection", "claim", "targeted")
+_OPTIONAL = ("rejection", "claim", "targeted", "long_tail")
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Results:
     """Empty, unless an attack had a target."""
     untested: Mapping[str, float] = field(default_factory=dict)
     """For each model, the share of the samples that its attacks could not move."""
+    long_tail: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """Empty without an imbalance."""
 
     @property
     def worst_case(self) -> pd.Series:
@@ -163,6 +166,8 @@ class Results:
         if len(self.targeted):
             rates = success_rates(self.targeted).rename(columns=eps_label).rename_axis([None, None])
             parts += [SUCCESS_RATES, rates.rename_axis(columns=None).to_string()]
+        if len(self.long_tail):
+            parts.append(printed(accuracy_table(self.long_tail)))
         return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
 
 

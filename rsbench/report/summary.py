@@ -15,7 +15,7 @@ from rsbench.report.tables import NORM_NAMES, bullets, eps_label
 from rsbench.report.uncertainty_text import headline
 
 _MOST_EPS = 7
-_OF_EACH_SAMPLE = ("samples", "classes", "rows")
+_OF_EACH_SAMPLE = ("samples", "classes", "rows", "scores")
 
 
 def summary(

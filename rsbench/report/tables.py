@@ -67,7 +67,7 @@ def as_text(name: str) -> str:
 def csv_bytes(table: pd.DataFrame) -> bytes:
     table = table.copy()
     for column in table.columns.intersection(
-        ["dataset", "model", "ood", "file", "class", "path", "corruption", "source"]
+        ["dataset", "data", "model", "ood", "file", "class", "path", "corruption", "source"]
     ):
         table[column] = table[column].map(as_text)
     for column in table.columns.intersection(["eps", "broken_at"]):

@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from rsbench.config.settings import Settings
+from rsbench.report.long_tail import uncertainty_by_frequency
 from rsbench.report.statistics import is_collapsed
 from rsbench.report.uncertainty_text import Uncertainty, notes_on
-from rsbench.uq import metrics
+from rsbench.uq import goals, metrics
 from rsbench.uq.metrics import Estimate
 from rsbench.uq.penalty import Diagnosis, diagnose
-from rsbench.uq.record import Cost, ScoreRecord
+from rsbench.uq.record import SAMPLE_COLUMNS, Cost, ScoreRecord
 
 _OOD = ["model", "seed", "ood", "score", "eps", "auroc", "aupr_in", "aupr_out", "fpr95", "ci_low", "ci_high"]
 _CALIBRATION = ["model", "seed", "eps", "metric", "value", "ci_low", "ci_high", "note"]
@@ -25,7 +26,9 @@ Row = tuple[int, str, Estimate, str]
 def score_tables(records: Sequence[ScoreRecord], eps: Sequence[Fraction]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """(ood.csv, calibration.csv)."""
     grid = [*map(float, eps)]
-    ood = pd.DataFrame([row for found in records for row in _detection(found, grid)], columns=[*_OOD, "n_in", "n_out"])
+    ood = pd.DataFrame(
+        [row for found in records for row in _detection(found, grid)], columns=[*_OOD, "n_in", "n_out", "oscr"]
+    )
     rows = [
         (found.model, found.seed, grid[level], metric, *estimate, note)
         for found in records
@@ -39,6 +42,8 @@ def tabulate_uncertainty(
     dataset: str, settings: Settings, eps: Sequence[Fraction], records: Sequence[ScoreRecord], notes: Sequence[str]
 ) -> Uncertainty:
     ood, calibration = score_tables(records, eps)
+    chosen = {found.model: found.headline for found in records}
+    ood, calibration = (table.assign(headline=table["model"].map(chosen)) for table in (ood, calibration))
     evidential = [found for found in records if found.is_evidential and "vacuity" in found.names]
     evidence = [(found.model, found.seed, *_diagnosis(found, ood, settings)) for found in evidential]
     cost = [
@@ -55,7 +60,23 @@ def tabulate_uncertainty(
         len(records[0].labels),
         tuple((found.model, found.seed, is_collapsed(found.predictions, found.labels)) for found in records),
         pd.DataFrame([row for found in records for row in found.corruptions]),
+        pd.concat([table for found in records for table in _of_each_sample(found, eps)], ignore_index=True),
+        uncertainty_by_frequency(records, eps) if settings.imbalance else pd.DataFrame(),
     )
+
+
+def _of_each_sample(found: ScoreRecord, grid: Sequence[Fraction]) -> Iterator[pd.DataFrame]:
+    """A column for each score. Each is at the point that is worst for that very score."""
+    ranked = np.where(found.right, goals.UNDERCONFIDENT.name, goals.OVERCONFIDENT.name)
+    parts = [("", ranked, found.ranking), ("", goals.WRONG_AND_ACCEPTED.name, found.hidden)]
+    for name, aim, values in [*parts, *((name, goals.FAMILIAR.name, one) for name, one in found.ood.items())]:
+        index, predictions = found.samples[name]
+        labels = pd.array([None] * len(index) if name else found.labels, "Int64")
+        for level, eps in enumerate(grid):
+            if eps or values is not found.hidden:
+                about = found.model, found.seed, name or "test", index, labels, predictions, float(eps)
+                columns = zip(SAMPLE_COLUMNS, (*about, aim if eps else "clean"), strict=True)
+                yield pd.DataFrame(dict(columns) | dict(zip(found.names, values[:, level].T, strict=True)))
 
 
 def _detection(found: ScoreRecord, grid: Sequence[float]) -> Iterator[tuple[Any, ...]]:
@@ -67,7 +88,8 @@ def _detection(found: ScoreRecord, grid: Sequence[float]) -> Iterator[tuple[Any,
                 # Ties among OoD inputs raise an average precision, but the attacker could keep its earlier points.
                 lowest = np.minimum(lowest, metrics.precisions(inside, outside))
                 measured = area.value, *lowest.tolist(), metrics.fpr95(inside, outside), area.low, area.high
-                yield found.model, found.seed, name, score, eps, *measured, len(inside), len(outside)
+                oscr = metrics.oscr(inside, found.right, outside)
+                yield found.model, found.seed, name, score, eps, *measured, len(inside), len(outside), oscr
 
 
 def _clean(found: ScoreRecord) -> Iterator[Row]:

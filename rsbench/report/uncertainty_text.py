@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from rsbench.data.protocols import UNKNOWN
 from rsbench.report.corruptions import corruption_tables
+from rsbench.report.layout import printed
+from rsbench.report.long_tail import uncertainty_table
 from rsbench.report.statistics import is_collapsed
 from rsbench.report.tables import NORM_NAMES, bullets, csv_bytes, eps_label
 from rsbench.uq.record import ScoreRecord
-from rsbench.uq.scores import GENERIC, KNOWN
+from rsbench.uq.scores import GENERIC, KNOWN, USUAL_HEADLINE
 
 NO_VALIDATION = (
     "thresholds and conformal sets are skipped. They need a validation split that the model has not trained on: "
@@ -38,10 +41,14 @@ class Uncertainty:
     collapsed: tuple[tuple[str, int, bool], ...] = ()
     """For each model and seed."""
     corruptions: pd.DataFrame = field(default_factory=pd.DataFrame)
+    scores: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """Each sample's, clean and attacked."""
+    long_tail: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def files(self) -> dict[str, bytes]:
         tables = {"ood": self.ood, "calibration": self.calibration, "uncertainty/cost": self.cost}
-        tables |= {name: table for name in ("evidence", "corruptions") if len(table := getattr(self, name))}
+        tables |= {name: table for name in ("evidence", "corruptions", "scores") if len(table := getattr(self, name))}
+        tables |= {"uncertainty/long_tail": self.long_tail} if len(self.long_tail) else {}
         return {f"{name}.csv": csv_bytes(table) for name, table in tables.items()}
 
     def __repr__(self) -> str:
@@ -102,10 +109,14 @@ def printout(result: Uncertainty) -> str:
     for name, rows in result.ood.groupby("ood"):
         every = _means(rows[rows["eps"] == 0], ["score"], "model", "auroc")
         parts.append(_shown(f"OoD AUROC in % against {name}, clean", 100 * every.reindex(_ordered(every.index))))
+        if name == UNKNOWN:
+            oscr = _means(headline(rows), ["model", "score"], "eps", "oscr")
+            parts.append(_shown(f"OSCR in %, which also asks for a right answer, {by_eps}", 100 * oscr))
         if attacked:
             parts.append(
                 _shown(
-                    f"The same under attack, {by_eps}", 100 * _means(headline(rows), ["model", "score"], "eps", "auroc")
+                    f"OoD AUROC in % against {name} under attack, {by_eps}",
+                    100 * _means(headline(rows), ["model", "score"], "eps", "auroc"),
                 )
             )
     errors = _means(headline(table[table["kind"] == "error_auroc"]), ["model", "score"], "eps", "value")
@@ -118,12 +129,13 @@ def printout(result: Uncertainty) -> str:
         covered = _means(table[table["kind"] == "coverage"], ["model", "score"], "eps", "value")
         parts.append(_shown(f"Conformal coverage in %, {by_eps}", 100 * covered))
     for made in corruption_tables(result.corruptions)[:1] if len(result.corruptions) else ():
-        texts = pd.DataFrame([[cell.text for cell in row] for row in made.rows], columns=made.header)
-        parts.append(_shown(made.caption.rstrip("."), texts.set_index([*made.header[: made.labels]])))
+        parts.append(printed(made))
+    if len(result.long_tail):
+        parts.append(printed(uncertainty_table(result.long_tail)))
     verdicts = [
         f"{row.model} (seed {row.seed}) is {row.verdict}. {row.explanation}" for row in result.evidence.itertuples()
     ]
-    chosen = ["Tables by ε show one score, fixed beforehand: entropy, if it was measured. The CSV files have them all."]
+    chosen = ["Tables by ε show one score, fixed beforehand by --headline-score. The CSV files have them all."]
     return "\n\n".join([*filter(None, parts), "\n".join(bullets([*chosen, *verdicts, *result.notes]))])
 
 
@@ -136,12 +148,10 @@ def _means(rows: pd.DataFrame, index: list[str], columns: str, values: str) -> p
 
 
 def headline(rows: pd.DataFrame) -> pd.DataFrame:
-    """Each model's rows of ``entropy``, or without that of its first score by name.
-
-    It is fixed beforehand, since taking each model's best score would choose on the test data.
-    """
-    first = rows["score"].where(rows["score"] != "entropy", "").groupby(rows["model"]).transform("min")
-    return rows[rows["score"] == first.replace("", "entropy")]
+    """Each model's rows of the score that was fixed beforehand. By default that is entropy, else its first by name."""
+    first = rows["score"].where(rows["score"] != USUAL_HEADLINE, "").groupby(rows["model"]).transform("min")
+    usual = first.replace("", USUAL_HEADLINE)
+    return rows[rows["score"] == (rows["headline"].fillna(usual) if "headline" in rows else usual)]
 
 
 def _shown(title: str, table: pd.DataFrame, number: str = "{:.1f}") -> str:

@@ -21,6 +21,7 @@ from rsbench.core.seeds import derive_seed, seeded
 from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.data.noise import with_label_noise
 from rsbench.data.overlap import copied_share
+from rsbench.data.protocols import with_long_tail
 from rsbench.data.unlabelled import load_ood
 from rsbench.inputs.handles import ModelHandle
 from rsbench.models.backbones import TEXT_TOKENS, check_fits, default_backbone
@@ -87,6 +88,8 @@ class CheckpointCache:
         self.focal_sets, self.registry = focal_sets, registry
         self.options = CompetitorOptions(settings.option_tables, registry)
         train, self.validation = dataset.for_training(settings.train_limit)
+        if settings.imbalance:
+            train = with_long_tail(train, dataset.class_names, settings.imbalance)
         self.train = with_label_noise(
             train, dataset.n_classes, settings.label_noise, settings.noise_kind, settings.split
         )

@@ -78,7 +78,7 @@ def saved_with_labels(out: Path, slot: tuple[str, int]) -> tuple[Examples, dict[
     index = np.concatenate([shard["index"] for shard in shards])
     order, layout = index.argsort(), Layout.from_record(stage["data"])
     about = {"y_test": labels.numpy()[order], "index": index[order]}
-    as_given = decoded if stage["data"].get("kind") == "text" else layout and layout.rows
+    as_given = decoded if stage["data"].get("kind") == "text" else layout.rows if layout else None
     units = OwnUnits(stage["data"].get("scale"), given_values(store, stage, models[slot]), layout)
     dtype = torch.float32 if not layout or layout.is_plain else torch.float64
     inputs = units(found.clean[order], dtype), units(found.points[order], dtype)

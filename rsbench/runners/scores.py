@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,17 +18,18 @@ from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
 from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Split
-from rsbench.inputs.external import score_names
 from rsbench.inputs.references import References, check_shape
+from rsbench.inputs.scores import score_name, score_names
 from rsbench.runners.attacks import AttackRunner, Shard
 from rsbench.storage import keys
 from rsbench.storage.store import Entry
 from rsbench.uq.attack import ScoreAttack
 from rsbench.uq.goals import UNCOVERED, WRONG_AND_ACCEPTED, Aim, ScoreGoal
 from rsbench.uq.record import Cost, ScoreRecord, Thresholds, fit_thresholds
-from rsbench.uq.scores import SCORES, needing
-from rsbench.uq.scores.base import GRADIENT, TRAINING_DATA
-from rsbench.uq.scores.function import MAX_FITTED, ScoreFunction, feature_layer, placed, why_unsupported
+from rsbench.uq.scores import EVERY_SCORE, USUAL_HEADLINE, needing
+from rsbench.uq.scores.base import GRADIENT, LAST_LAYER, TRAINING_DATA
+from rsbench.uq.scores.function import ScoreFunction, last_layer, placed, score_layer, why_unsupported, with_users
+from rsbench.uq.scores.own import UsersScore
 from rsbench.uq.text_attack import TextScoreAttack
 
 Made = tuple[dict[str, Any], dict[str, Tensor]]
@@ -43,15 +44,24 @@ class Scorer:
         self._attacks: list[dict[str, str]] = []
         model, probe = runner.deployed.model, runner.deployed.probe
         assert probe is not None
-        self._layer, self._ran_last = feature_layer(model, probe)
-        offered = why_unsupported(model, probe, runner.settings.draws, references.train is not None)
-        asked = score_names(runner.settings) or list(offered)
+        self._layer, self._ran_last = score_layer(model, probe)
+        self._table = table = with_users(model, runner.workspace.own_scores)
+        offered = why_unsupported(model, probe, runner.settings.draws, references.train is not None, table)
+        usual = [name for name in offered if name not in table or table[name].is_default]
+        given = score_names(runner.settings.score) or usual
+        wishes = [score_name(runner.settings.headline_score or ""), model.headline_score]
+        wishes = [name for name in wishes if offered.get(name) == ""][:1]
+        asked = [
+            *dict.fromkeys([*(one for name in given for one in (offered if name == EVERY_SCORE else [name])), *wishes])
+        ]
         self.skipped = {name: why for name in asked if (why := offered.get(name, "it has no such score"))}
         self.names = [name for name in asked if name not in self.skipped]
         if not self.names:
             reasons = "; ".join(f"{name}: {why}" for name, why in self.skipped.items())
             usable = ", ".join(name for name, why in offered.items() if not why)
             raise InputError(f"No --score applies to {runner.model.name} ({reasons}). Add one of {usable}.")
+        self.headline = next(name for name in (*wishes, USUAL_HEADLINE, min(self.names)) if name in self.names)
+        """It is fixed beforehand, since taking each model's best score would choose on the test data."""
         self.kinds = list(model.nonconformity(model.deployed_outputs(probe[:1], 1)))
 
     def _shards(self, split: Split) -> list[Shard]:
@@ -60,35 +70,49 @@ class Scorer:
 
     @cached_property
     def _fitted(self) -> dict[str, tuple[str, Entry]]:
-        """The key and the entry of each score that is fitted on training data."""
-        if not (names := needing(TRAINING_DATA, self.names)) or self.references.train is None:
-            return {}
-        train, runner, found = self.references.train[:MAX_FITTED], self.runner, {}
-        check_shape("training", train, runner.dataset)
+        """The key and the entry of each score that is fitted on training data, or that keeps the last layer."""
+        runner, table, train, found = self.runner, self._table, self.references.train, {}
+        trained, layered = (needing(need, self.names, table) for need in (TRAINING_DATA, LAST_LAYER))
+        assert runner.deployed.probe is not None
+        last = (layered and last_layer(runner.deployed.model, runner.deployed.probe, self._layer)) or {}
+        if train and trained:
+            check_shape("training", train, runner.dataset)
+        first = cache(lambda count: cast(Split, train)[:count])
 
         @cache
-        def finite_features() -> tuple[Tensor, Tensor]:
+        def all_features() -> Tensor:
             function, workspace = ScoreFunction(runner.deployed, layer=self._layer), runner.workspace
-            features = extract(function.features, runner.for_clean_pass(train), workspace.device, workspace.batcher)
-            return features[finite := features.isfinite().all(1)], train.labels[finite]
+            split = runner.for_clean_pass(first(max(table[name].most_fitted for name in trained)))
+            return extract(function.features, split, workspace.device, workspace.batcher)
 
-        for name in names:
-            layer = None if self._ran_last else self._layer
-            key = keys.fitted(SCORES[name].stored_as or name, runner.draws, train.fingerprint, layer)
-            entry = self.store.get(self._namespace, key)
-            found[name] = key, entry or self.store.put(self._namespace, key, {}, SCORES[name].fit(*finite_features()))
+        def fit(name: str) -> Made:
+            kept = last if name in layered else {}
+            if name not in trained:
+                return {}, kept
+            labels = first(table[name].most_fitted).labels
+            finite = (features := all_features()[: len(labels)]).isfinite().all(1)
+            return {}, kept | table[name].fit_with(features[finite], labels[finite], kept)
+
+        for name in dict.fromkeys([*trained, *layered]):
+            data = first(table[name].most_fitted).fingerprint if name in trained else ""
+            key = keys.fitted(
+                table[name].stored_as or name, runner.draws, data, None if self._ran_last else self._layer
+            )
+            found[name] = key, self.store.get_or_put(self._namespace, key, partial(fit, name))
         return found
 
     @property
     def _checksum(self) -> str | None:
-        return "".join(entry.card["sha256"] for _, entry in self._fitted.values()) or None
+        """Of what the scores have fitted, and of the user's code."""
+        code = (one.code for one in self._table.values() if isinstance(one, UsersScore))
+        return "".join([*(entry.card["sha256"] for _, entry in self._fitted.values()), *code]) or None
 
     @cached_property
     def scores(self) -> ScoreFunction:
         fitted = {
             name: placed(entry.tensors, self.runner.workspace.device) for name, (_, entry) in self._fitted.items()
         }
-        return ScoreFunction(self.runner.deployed, fitted, self._layer)
+        return ScoreFunction(self.runner.deployed, fitted, self._layer, self._table)
 
     def clean(self, split: Split, tables: bool = False) -> dict[str, np.ndarray]:
         """``scores`` [n, S], ``predictions`` and the labels' nonconformity ``misfit`` [n, K].

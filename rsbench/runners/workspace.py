@@ -9,6 +9,7 @@ from rsbench.config.settings import Settings
 from rsbench.core.compute import Batcher
 from rsbench.core.deadline import Deadline
 from rsbench.data.dataset import Dataset, Split
+from rsbench.inputs.scores import Functions
 from rsbench.storage.store import Store
 
 
@@ -22,6 +23,8 @@ class Workspace:
     deadline: Deadline
     keeps_examples: bool
     """Whether each sample's best adversarial example is stored, even without ``save_adversarial``."""
+    own_scores: Functions
+    """The user's, by their names."""
     _parts: dict[tuple[Dataset, int, int], Split] = field(default_factory=dict)
 
     def test_part(self, dataset: Dataset, start: int, stop: int) -> Split:

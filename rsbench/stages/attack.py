@@ -24,6 +24,7 @@ from rsbench.pipeline.command import Command
 from rsbench.pipeline.preflight import check_accuracy, warning_notes
 from rsbench.pipeline.stage import EvaluationStage
 from rsbench.report.figures import accuracy_curves
+from rsbench.report.long_tail import accuracy_by_frequency
 from rsbench.report.notes import notes_on
 from rsbench.report.results import Results, tabulate, with_claim
 from rsbench.report.tables import read_table
@@ -201,6 +202,7 @@ class AttackStage(EvaluationStage):
             notes.append(f"{name}: the attacks that were asked for could move no sample, so adaptive was added.")
         self._cut = {record.model: record.unfinished for record in records if record.unfinished}
         found = with_claim(tabulate(self.dataset.name, self.settings.norm, eps, records, notes), self.settings.claimed)
+        found = replace(found, long_tail=accuracy_by_frequency(records, eps)) if self.settings.imbalance else found
         return replace(
             found, examples=partial(saved, self.context.folder.path) if self.settings.save_adversarial else None
         )

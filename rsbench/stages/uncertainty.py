@@ -19,6 +19,7 @@ from rsbench.data.dataset import Dataset, Split
 from rsbench.data.unlabelled import OODSet
 from rsbench.execution.throughput import Workload
 from rsbench.inputs import references
+from rsbench.inputs.scores import score_name, score_names
 from rsbench.models.external.abstention import OUTPUT_KEY
 from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.preflight import check_accuracy, check_own_values, warning_notes
@@ -32,9 +33,9 @@ from rsbench.runners.scores import Scorer
 from rsbench.uq import goals
 from rsbench.uq.attack import FIRST_BATCH, NEW_STARTS, SCHEDULES
 from rsbench.uq.record import ScoreRecord
-from rsbench.uq.scores import KNOWN, SCORES, needing
+from rsbench.uq.scores import EVERY_SCORE, KNOWN, SCORES, needing
 from rsbench.uq.scores.base import GRADIENT, TRAINING_DATA
-from rsbench.uq.scores.function import MAX_FITTED, NEGLIGIBLE
+from rsbench.uq.scores.function import NEGLIGIBLE, with_users
 
 log = logging.getLogger(__name__)
 DEFAULT_IMAGES = 1000
@@ -49,9 +50,12 @@ class UncertaintyStage(EvaluationStage):
     def __init__(self, name: str, command: Command) -> None:
         super().__init__(name, command)
         settings = self.settings
-        for score in () if settings.competitor else set(settings.score or ()) - {*KNOWN, OUTPUT_KEY}:
-            if ":" not in score:
-                raise unknown("score", score, KNOWN, "FILE.py:function")
+        known = {*KNOWN, OUTPUT_KEY, *score_names([one for one in settings.score or () if ":" in one])}
+        asked = {*score_names(settings.score)} - {EVERY_SCORE} | {
+            *filter(None, [score_name(settings.headline_score or "")])
+        }
+        if not settings.competitor and (strange := asked - known):
+            raise unknown("score", min(strange), (*KNOWN, EVERY_SCORE), "FILE.py:function in --score")
         self.grid = self.grid.at(Fraction(0), *settings.grid(settings.uncertainty_eps).eps)
         can_attack = self.grid.is_ball or self.grid.norm.takes_text
         if not can_attack and command.name != name:
@@ -96,9 +100,14 @@ class UncertaintyStage(EvaluationStage):
         train, validation = runner.dataset.train, self.validation(runner.dataset)
         if runner.model.is_competitor:
             train, validation = self.context.checkpoints.train, validation or self.context.checkpoints.validation
-        elif not self.command.is_dry and needing(TRAINING_DATA, self.settings.score or SCORES):
+        elif not self.command.is_dry and self._may_fit():
             train = references.training_split(self.settings, runner.dataset)
         return Scorer(runner, references.References(train, validation), self.saves)
+
+    def _may_fit(self) -> bool:
+        asked, table = score_names(self.settings.score), with_users(None, self.context.own_scores)
+        names = table if not asked or EVERY_SCORE in asked else [*asked, str(self.settings.headline_score)]
+        return bool(needing(TRAINING_DATA, names, table))
 
     def measure(self, runner: AttackRunner) -> ScoreRecord:
         model, test, sets = runner.model, runner.test, self.ood(runner.dataset)
@@ -112,6 +121,8 @@ class UncertaintyStage(EvaluationStage):
             thresholds=scorer.thresholds(),
             costs=scorer.costs,
             corruptions=measured(scorer, self.corrupted(runner.dataset)),
+            headline=scorer.headline,
+            samples={"": (test.index, clean["predictions"])},
         )
         thresholds = found.thresholds.scores if found.thresholds else np.full(len(names), np.nan)
         # Below every test score and the threshold, an input is as well hidden as it can be.
@@ -122,6 +133,7 @@ class UncertaintyStage(EvaluationStage):
             for one in sets:
                 theirs = scorer.clean(one.split)
                 split = _labelled(one.split, theirs["predictions"])
+                found.samples[one.name] = split.index, theirs["predictions"]
                 found.ood[one.name] = scorer.attacked(goals.FAMILIAR, split, theirs["scores"], floor, one.name)
             # The wrong answers go first, since a right one need only pass the highest of them, and the threshold.
             answered = _labelled(test, found.predictions)
@@ -150,7 +162,9 @@ class UncertaintyStage(EvaluationStage):
         names, given, outside = scorer.names, scorer.references, sum(len(one.split) for one in self.ood(runner.dataset))
         others = len(given.validation or ()) + sum(len(one.split) for one in self.corrupted(runner.dataset))
         workload.passes += ((runner.draws or 1) + 3 * len(needing(GRADIENT, names))) * (n + outside + others)
-        workload.passes += min(len(given.train or ()), MAX_FITTED) if needing(TRAINING_DATA, names) else 0
+        workload.passes += min(
+            len(given.train or ()), max((SCORES[one].most_fitted for one in needing(TRAINING_DATA, names)), default=0)
+        )
         first = sum(min(ways, runner.deployed.model.n_classes) * (2 * steps + 1) for ways, steps in schedule.rounds)
         for _ in runner.positive.eps:
             for samples in (outside, n, n):

@@ -87,3 +87,8 @@ def given_values(shares: Tensor, scale: Any) -> GivenValues:
     low, span = torch.tensor(scale)[:, torch.tensor(scale[1]) > 0]
     rows = torch.addcmul(low, shares.flatten(1), span)
     return GivenValues([(shares, rows.round().where((rows.round() - rows).abs() <= 5e-7 * span, rows).numpy())])
+
+
+def ood_table(written: Any, recomputed: Any) -> Any:
+    """``ood.csv`` had no OSCR."""
+    return written.assign(oscr=recomputed["oscr"]) if "oscr" in recomputed and "oscr" not in written else written

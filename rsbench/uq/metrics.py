@@ -54,6 +54,11 @@ def auroc(sure: np.ndarray, unsure: np.ndarray) -> Estimate:
     return Estimate(area, float(low), float(high))
 
 
+def oscr(inside: np.ndarray, right: np.ndarray, outside: np.ndarray) -> float:
+    """The area under the share of ``inside`` that is right and accepted, against that of ``outside`` accepted."""
+    return float(right.mean()) * auroc(inside[right], outside).value if right.any() else 0.0
+
+
 def precisions(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
     """(AUPR-in, AUPR-out), as average precisions."""
     from sklearn import metrics

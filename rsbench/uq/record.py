@@ -9,6 +9,7 @@ import numpy as np
 
 from rsbench.uq import metrics
 
+SAMPLE_COLUMNS = ("model", "seed", "data", "index", "label", "prediction", "eps", "aim")
 _ARRAYS = ("labels", "predictions", "log_probs", "scores", "nonconformity", "ranking", "hidden", "uncovered")
 
 
@@ -66,6 +67,9 @@ class ScoreRecord:
     costs: dict[str, Cost] = field(default_factory=dict)
     corruptions: list[dict[str, Any]] = field(default_factory=list)
     """Its rows of that table."""
+    headline: str = ""
+    samples: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    """The (index, clean prediction) of the samples of each OoD set, and of the test samples under the empty name."""
 
     def packed(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """(what JSON can hold, the arrays): enough to make its rows of the tables again."""

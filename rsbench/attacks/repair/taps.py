@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rsbench.attacks.repair.calls import CallInterceptor, TorchFunction, is_layer
 
@@ -16,6 +16,10 @@ class Tap(NamedTuple):
     function: str
     width: int
     number: int
+
+
+BACKBONES = Tap("backbones", 0, 0)
+"""Stands for the outputs of a competitor's backbones: of its members side by side, as a mean over its draws."""
 
 
 class Taps(CallInterceptor):
@@ -37,6 +41,8 @@ class Taps(CallInterceptor):
         """The input of the latest dense layer."""
         self.inputs: dict[Tap, Tensor] = {}
         """Of every dense layer."""
+        self.weights: dict[Tap, tuple[Tensor, Tensor | None]] = {}
+        """The weight and the bias of every dense layer."""
         self._has_argmax = self.counts_answers = False
         """Whether hard answers are taken, and then compared or counted."""
 
@@ -51,6 +57,8 @@ class Taps(CallInterceptor):
         self._counts[name, tap.width] += 1
         if name == "linear" and args:
             self.features = self.inputs[tap] = args[0].flatten(1)
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            self.weights[tap] = given["weight"], given.get("bias")
         if is_layer(name, args):
             self.layers.append(tap)
         if self._wanted is None or tap in self._wanted:
@@ -68,6 +76,16 @@ def with_features(forward: Callable[[Tensor], Tensor], x: Tensor, layer: Tap | N
     """(``forward(x)``, the input of that dense layer)."""
     if layer is None:
         return forward(x), None
+    if layer == BACKBONES:
+        found: dict[nn.Module, list[Tensor]] = {}
+
+        def note(module: nn.Module, _: object, features: Tensor) -> None:
+            if getattr(module, "gives_features", False):
+                found.setdefault(module, []).append(features)
+
+        with nn.modules.module.register_module_forward_hook(note):
+            outputs = forward(x)
+        return outputs, torch.cat([torch.stack(own).mean(0) for own in found.values()], 1) if found else None
     with Taps(len(x), ()) as taps:
         return forward(x), taps.inputs.get(layer)
 

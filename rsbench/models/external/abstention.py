@@ -17,14 +17,14 @@ OUTPUT_KEY = "uncertainty"
 
 
 def add_score_and_rule(model: Wrapped, spec: ModelSpec, sample: Tensor) -> None:
-    if spec.score:
-        model.own_score = str(spec.score_name), partial(_called, spec.score)
+    if spec.scores:
+        model.own_scores = {name: partial(_called, function) for name, function in spec.scores.items()}
     else:
         with torch.no_grad(), seeded(0, sample.device):
             given = named_tensors(model.module(model.fed(sample[:1])))
         if OUTPUT_KEY in given and given[OUTPUT_KEY].numel() == 1 and model.output_key != OUTPUT_KEY:
-            model.own_score = OUTPUT_KEY, _under_its_key
-    raw = model.deployed_outputs(sample, 1) if model.own_score or spec.reject_above is not None else None
+            model.own_scores = {OUTPUT_KEY: _under_its_key}
+    raw = model.deployed_outputs(sample, 1) if model.own_scores or spec.reject_above is not None else None
     if spec.reject_class is None and spec.reject_above is None:
         return
     if spec.reject_class is not None and not (model.n_classes > 2 and abs(spec.reject_class + 0.5) < model.n_classes):
@@ -32,7 +32,7 @@ def add_score_and_rule(model: Wrapped, spec: ModelSpec, sample: Tensor) -> None:
             f"--reject-class cannot be {spec.reject_class}: it must be one of the model's {model.n_classes} outputs, "
             "counted from 0, beside at least two classes."
         )
-    name = spec.reject_by or (model.own_score[0] if model.own_score else "entropy")
+    name = spec.reject_by or next(iter(model.own_scores), "entropy")
     if raw is not None and spec.reject_above is not None and name not in (offered := scores_to_reject_by(model, raw)):
         raise unknown("score to reject by", name, offered)
     which = None if spec.reject_class is None else spec.reject_class % model.n_classes

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 from unittest import mock
@@ -177,7 +177,7 @@ def _one_of_ours(model: Classifier, spec: ModelSpec, noise: Tensor, weights: str
     takes_text = isinstance(model, Competitor) and model.blueprint.kind == "text"
     if takes_text != bool(spec.is_text):
         raise InputError(f"The model was trained on {'texts' if takes_text else 'numbers'}, and these inputs are none.")
-    if spec != (ModelSpec(is_array=True, is_text=True) if takes_text else ModelSpec()):
+    if replace(spec, scores=None) != (ModelSpec(is_array=True, is_text=True) if takes_text else ModelSpec()):
         raise InputError("rsbench's own models know how to be fed and read. Leave out mean, std, output and the like.")
     if isinstance(model, Competitor) and model.structure() != model.restored_structure:
         model = copy.copy(model)

@@ -39,9 +39,8 @@ class ModelSpec:
     reject_class: int | None = None
     reject_above: float | None = None
     reject_by: str | None = None
-    score: Callable[[Any], Any] | None = None
-    """The user's uncertainty [B], from whatever the module returns."""
-    score_name: str | None = None
+    scores: Mapping[str, Callable[[Any], Any]] | None = None
+    """The user's uncertainties, each [B], from whatever the module returns."""
     channels_last: bool | None = None
     """Whether it takes images as [B, H, W, C]."""
     given: GivenValues | None = None
@@ -53,14 +52,16 @@ class ModelSpec:
     def recorded(self) -> dict[str, Any]:
         """For the manifest, and for the key of stored results, which a field that is not set must not change."""
         values = vars(self) | {"loss": getattr(self.loss, "__name__", type(self.loss).__name__) if self.loss else None}
-        values |= {"score": self.score and code_digest(self.score), "given": None, "budget": None}
+        if self.scores:
+            values |= {"score": ",".join(map(code_digest, self.scores.values())), "score_name": ",".join(self.scores)}
+        values |= {"scores": None, "given": None, "budget": None}
         values["layout"] = digest(self.layout.recorded()) if self.layout and not self.layout.is_plain else None
         return {name: value for name, value in values.items() if value is not None or name in _ALWAYS_RECORDED}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """Without the two functions, the given values and the layout."""
-        left_out = ("loss", "score", "layout")
+        """Without the functions, the given values and the layout."""
+        left_out = ("loss", "scores", "layout")
         return cls(**{one.name: record.get(one.name) for one in fields(cls) if one.name not in left_out})
 
 

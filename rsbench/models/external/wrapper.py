@@ -38,8 +38,8 @@ class Wrapped(Classifier):
     workaround: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Without which PyTorch cannot give its gradient."""
     check_outputs: Callable[[Tensor], object]
-    own_score: tuple[str, Callable[[Any], Any]] | None = None
-    """Its name, and how it is read from what the module returns. It is then the last column of the raw outputs."""
+    own_scores: Mapping[str, Callable[[Any], Any]] = {}
+    """How each is read from what the module returns. They are then the last columns of the raw outputs."""
 
     def __init__(self, module: nn.Module, adapter: InputAdapter, output_key: str | None) -> None:
         super().__init__()
@@ -79,16 +79,16 @@ class Wrapped(Classifier):
         outputs = outputs.reshape(len(x), -1) if outputs.ndim < 2 and not outputs.numel() % len(x) else outputs
         if self.decides:
             outputs = torch.cat([outputs, cast(Any, self.module).decisions(fed).to(outputs)[:, None]], dim=1)
-        if not self.own_score:
-            return outputs
-        score = torch.as_tensor(self.own_score[1](given)).to(outputs.device)
-        if score.numel() != len(x):
-            raise InputError(f"The score must be one value for each of {len(x)} samples, not {(*score.shape,)}.")
-        return torch.cat([outputs, score.reshape(-1, 1)], dim=1)
+        for name, read in self.own_scores.items():
+            score = torch.as_tensor(read(given)).to(outputs.device)
+            if score.numel() != len(x):
+                raise InputError(f"{name} must give one value for each of {len(x)} samples, not {(*score.shape,)}.")
+            outputs = torch.cat([outputs, score.reshape(-1, 1)], dim=1)
+        return outputs
 
     def main(self, raw: Tensor) -> Tensor:
-        """Without the columns of its own decision and score."""
-        return raw[..., :-added] if (added := self.decides + bool(self.own_score)) else raw
+        """Without the columns of its own decision and scores."""
+        return raw[..., :-added] if (added := self.decides + len(self.own_scores)) else raw
 
     def stated_log_probs(self, raw: Tensor) -> Tensor:
         return self.readout.log_probs(self.main(raw)) if self.decides else self.log_probs(raw)
@@ -105,7 +105,8 @@ class Wrapped(Classifier):
         return self.readout.nonconformity(self.main(raw))
 
     def uncertainty(self, raw: Tensor) -> dict[str, Tensor]:
-        return ({self.own_score[0]: raw[:, -1]} if self.own_score else {}) | self.readout.uncertainty(self.main(raw))
+        own = {name: raw[:, k - len(self.own_scores)] for k, name in enumerate(self.own_scores)}
+        return own | self.readout.uncertainty(self.main(raw))
 
     def check_clean(self, x: Tensor, raw: Tensor) -> None:
         """What was guessed from a few images must hold for all."""

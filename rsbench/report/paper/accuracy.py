@@ -13,6 +13,7 @@ from rsbench.report import figures
 from rsbench.report.audit import result_sentence
 from rsbench.report.certified import brackets
 from rsbench.report.layout import Callout, Cell, Picture, Section, Table, bracket_column, by_eps, cells, eps_title
+from rsbench.report.long_tail import accuracy_table
 from rsbench.report.paper.data import Example, ReportData
 from rsbench.report.paper.pairs import LEVEL
 from rsbench.report.results import outcome_shares
@@ -112,6 +113,8 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
         tables.append(
             Table("targeted", f"{SUCCESS_RATES}.", ["Model", "Attack", *titles], cells(success_rates(targeted)), 2)
         )
+    if len(tail := data.table("long_tail")):
+        tables.append(accuracy_table(tail))
     unfair = pairs[pairs["note"] != ""].drop_duplicates(["model", "other"])
     spared = [f"{row.model} is not ranked above {row.other}: {row.note}." for row in unfair.itertuples()]
     yield Section("Comparison", tables=tables, notes=[*spared, *data.notes("attack")])

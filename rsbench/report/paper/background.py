@@ -7,8 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from rsbench.data.protocols import UNKNOWN
 from rsbench.report.corruptions import corruption_tables
 from rsbench.report.layout import Cell, Section, Table, by_eps, cells, eps_title, over_seeds
+from rsbench.report.long_tail import uncertainty_table
 from rsbench.report.paper.data import ReportData
 from rsbench.report.uncertainty_text import headline
 
@@ -60,10 +62,14 @@ def uncertainty(data: ReportData) -> Iterator[Section]:
         words = f"AUROC in % for telling {rows['n_out'].iloc[0]} samples of {name} from {rows['n_in'].iloc[0]} test "
         words += "samples, when the former are pushed towards confidence"
         tables += _by_score(f"ood_{place}", words, rows, "auroc")
+        if name == UNKNOWN:
+            words = "OSCR in %: as the AUROC, but a known sample counts only if its answer is right"
+            tables += _by_score("oscr", words, rows, "oscr")
     for name, (metric, words) in _BY_EPS.items():
         if len(rows := calibration[calibration["metric"].str.startswith(f"{metric}:")].dropna(subset="value")):
             tables += _by_score(name, words, rows.assign(score=rows["metric"].str.partition(":")[2]), "value")
     tables += corruption_tables(corruptions) if len(corruptions := data.table("corruptions")) else []
+    tables += [uncertainty_table(tail)] if len(tail := data.table("uncertainty/long_tail")) else []
     evidence = [f"{row.model} is {row.verdict}. {row.explanation}" for row in data.table("evidence").itertuples()]
     notes = [*evidence, *data.notes("uncertainty")]
     yield Section("Uncertainty", tables=tables, pictures=data.pictures(_FIGURES), notes=notes)

@@ -25,6 +25,7 @@ REPORTED = ("attack", "audit", "uncertainty", "certify")
 _TABLES = (
     *("accuracy", "samples", "clean", "cost", "verdicts", "audit/cost"),
     *("ood", "calibration", "evidence", "uncertainty/cost", "rejection", "targeted", "corruptions", "certified"),
+    *("long_tail", "uncertainty/long_tail"),
 )
 _SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
 _EXAMPLES = 3  # of each model
