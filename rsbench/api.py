@@ -1,6 +1,7 @@
 """The public names. The commands' keywords are the settings' names: ``train(data="mnist", epochs=10)``."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ write_report, load_focal_sets = in_keywords(merge.write_report), in_keywords(foc
 def perform(name: str, request: Request) -> Any:
     try:
         with request.budget.or_refusal():
-            return (grids.execute if request.is_study else planning.execute)(name, request)
+            return planning.in_its_task(partial(grids.execute if request.is_study else planning.execute, name), request)
     finally:
         request.folder.store.release()
 
@@ -164,7 +165,7 @@ def estimate(stage: str = RUN, **settings: Any) -> DryRun:
         raise unknown("stage", stage, (RUN, *STAGES))
     request = open_request(stage, **settings)
     with request.budget.or_refusal():
-        return (grids.estimate if request.is_study else planning.estimate)(stage, request)
+        return planning.in_its_task(partial(grids.estimate if request.is_study else planning.estimate, stage), request)
 
 
 @in_keywords

@@ -73,7 +73,7 @@ class AttackResult(NamedTuple):
 
 def run_attack(
     attack: Attack,
-    model: DeployedModel,
+    model: DeployedModel[Any],
     x: Tensor,
     labels: Tensor,
     grid: ThreatGrid,

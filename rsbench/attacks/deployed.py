@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from rsbench.attacks.fuse import fused
-from rsbench.core.classifier import Classifier
+from rsbench.core.classifier import Classifier, Model
 from rsbench.core.compute import Batcher
+
+M = TypeVar("M", bound=Model, default=Classifier)
 
 
 @dataclass
-class DeployedModel:
+class DeployedModel(Generic[M]):
     """Clean accuracy, the judge and `verify` all ask this. ``model`` is in eval mode."""
 
-    model: Classifier
+    model: M
     draws: int
     batcher: Batcher
     probe: Tensor | None = field(default=None, repr=False)
@@ -30,11 +34,11 @@ class DeployedModel:
     def outputs(self, x: Tensor) -> Tensor:
         return self.model.deployed_outputs(x, self.draws)
 
-    def log_probs(self, x: Tensor) -> Tensor:
+    def log_probs(self: "DeployedModel", x: Tensor) -> Tensor:
         """[B, N] float64."""
         return self.answers(x)[0]
 
-    def answers(self, x: Tensor, is_clean: bool = False) -> tuple[Tensor, Tensor]:
+    def answers(self: "DeployedModel", x: Tensor, is_clean: bool = False) -> tuple[Tensor, Tensor]:
         """(`log_probs`, [B] that is above 0 where the model abstains)."""
         raw, log_probs = self._answers(x)
         if is_clean:
@@ -42,14 +46,14 @@ class DeployedModel:
         rule = self.model.reject_rule
         return log_probs, rule.excess(self.model, raw, log_probs) if rule else log_probs.new_full((len(x),), -torch.inf)
 
-    def check_clean(self, x: Tensor, raw: Tensor) -> None:
+    def check_clean(self: "DeployedModel", x: Tensor, raw: Tensor) -> None:
         self.model.check_clean(x[: len(x) if self.batcher.size > 3 else self.batcher.size], raw)
 
-    def _answers(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _answers(self: "DeployedModel", x: Tensor) -> tuple[Tensor, ...]:
         self.count(len(x))
         return self.batcher.map(lambda part: (raw := self.outputs(part), self.model.log_probs(raw)), x)
 
     @cached_property
-    def proposer(self) -> Classifier:
+    def proposer(self: "DeployedModel") -> Classifier:
         """What attacks query in its place."""
         return self.model if self.probe is None else fused(self.model, self.probe)

@@ -37,13 +37,13 @@ class Judge:
         """[n, E, C] float64: the best value of a point that was submitted at that very level."""
         self.witnesses = grid.norm.identity(x)[:, None].repeat_interleave(start.shape[1], 1)
         """[n, C, ...]: the point that was accepted last, or the one that changes nothing."""
-        self.levels = labels.new_full(start.shape, len(grid))
+        self.levels = torch.full(start.shape, len(grid), device=x.device)
         """[n, C]: the level of that point, or E."""
         self.level = self.levels[:, 0]
         """[n]: for a wrong answer, the lowest level at which each sample is broken."""
-        self.found_at = torch.zeros_like(labels)
+        self.found_at = torch.zeros_like(self.level)
         """[n]: the passes spent on the whole shard when each sample first broke."""
-        self._submitted = labels.new_zeros(self.values.shape)
+        self._submitted = self.levels.new_zeros(self.values.shape)
         self.first = 0
         """The row in the whole shard of this judge's row 0."""
         self._strongest: Best | None = None

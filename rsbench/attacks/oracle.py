@@ -27,7 +27,7 @@ class Response(NamedTuple):
     margin: Tensor
     """[B]: that of the goal. A wrong answer has one from 0 up."""
     scores: Tensor
-    """[B, N]: the class scores that do not saturate."""
+    """[B, N]: the class scores that do not saturate, if a sample has one class."""
     gradient: Tensor
     """Of the loss, with zero for what is missing or NaN. Empty if there was no loss."""
 
@@ -113,4 +113,6 @@ class ModelOracle:
         outputs = outputs._replace(raw=outputs.raw.detach())
         if loss and loss != self.margin:
             values = self.margin(outputs)
-        return Response(values.detach().float().to(x.device), outputs.class_scores(), gradient)
+        has_classes = isinstance(self.model, Classifier) and len(outputs.raw) == len(x)
+        scores = outputs.class_scores() if has_classes else x.new_empty(len(x), 0)
+        return Response(values.detach().float().to(x.device), scores, gradient)

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from rsbench.core.compute import Batcher, full_precision
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
-from rsbench.data.dataset import Split
+from rsbench.core.seeds import make_generator
+from rsbench.data.dataset import Split, as_pixels
 from rsbench.models.backbones import Standardise, timm_model
 
 MIN_SAMPLES = 8
@@ -52,6 +53,20 @@ def extract(network: Callable[[Tensor], Tensor], split: Split, device: torch.dev
             return outputs
 
         return split.map(run, device, batcher)
+
+
+@torch.no_grad()
+def of_elements(network: Callable[[Tensor], Tensor], split: Split, device: torch.device) -> tuple[Tensor, Tensor]:
+    """(the network's rows, their labels) of scored elements that are drawn evenly from the samples."""
+    generator, found, labels = make_generator("elements"), [], []
+    for sample in (split[row : row + 1] for row in range(len(split))):
+        targets = sample.targets().flatten()
+        scored = (targets >= 0).nonzero()[:, 0]
+        chosen = scored[torch.randperm(len(scored), generator=generator)[: math.ceil(_HELD_OUT / len(split))]]
+        with full_precision(device):
+            found.append(network(as_pixels(sample.images(), device)).float().cpu()[chosen])
+        labels.append(targets[chosen])
+    return torch.cat(found), torch.cat(labels)
 
 
 class TimmExtractor(nn.Module):

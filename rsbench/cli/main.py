@@ -96,6 +96,7 @@ def _stage_command(name: str, summary: str) -> click.Command:
     ) -> None:
         from rsbench import api
         from rsbench.cli.gate import exit_status
+        from rsbench.report.elements import ElementResults
         from rsbench.report.summary import as_json, run_printout
 
         if dry_run:
@@ -106,6 +107,8 @@ def _stage_command(name: str, summary: str) -> click.Command:
         result, where = api.perform(name, request), f"Tables and figures are in {request.folder.path}"
         if json:
             click.echo(as_json(result))
+        elif isinstance(result, ElementResults):
+            click.echo(f"{result}\n\n{where}")
         elif request.is_study:
             click.echo(f"{result}\n\n{where}, and each run's own under cells/")
         else:
@@ -135,6 +138,8 @@ def predict(files: tuple[str, ...], **flags: Any) -> None:
     from rsbench.report.answers import in_words
 
     table = rsbench.predict(files, **_given(flags))
+    if "referred" in table:
+        return click.echo(table.to_string(index=False))
     click.echo("\n".join(table["file"]) if "strategy" in table else in_words(table))
 
 

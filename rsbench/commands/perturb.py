@@ -38,6 +38,8 @@ _OF_RUNS = {
     "max_queries",
     "expect_clean",
     "name",
+    "task",
+    "ignore_label",
 }
 
 
@@ -72,6 +74,8 @@ def perturb(
     attacks = find_attacks(checked.attack, grid.norm, {spec: attack} if callable(attack) else None)
     if len(grid) > 1 or len(attacks) > 1 or len(checked.seeds) > 1 or eps is None:
         raise InputError("perturb takes one ε, one attack and one seed. For several, use evaluate.")
+    if np.ndim(y) > 2:
+        raise InputError("perturb takes one class a sample. For masks, use evaluate.")
     with passed.opened(checked, "attack") as given:
         handle, test = given.model, given.model.dataset.test
         grid = replace(grid, domain=handle.dataset.domain)

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from rsbench.commands.predict_elements import predict_elements
 from rsbench.config.request import Request
 from rsbench.core.errors import InputError
 from rsbench.core.seeds import derive_seed
@@ -22,11 +23,13 @@ from rsbench.pipeline.command import Command
 from rsbench.pipeline.context import Context
 from rsbench.pipeline.planning import context_of
 from rsbench.pipeline.preflight import check_inputs, check_own_values
-from rsbench.pipeline.registry import PREDICT
+from rsbench.pipeline.registry import ELEMENTS, PREDICT
 from rsbench.report.answers import answers_table
 from rsbench.report.uncertainty_text import NO_VALIDATION
 from rsbench.runners.attacks import AttackRunner
+from rsbench.stages.elements import ElementStage
 from rsbench.stages.uncertainty import UncertaintyStage
+from rsbench.tasks import TASKS, ElementTask
 from rsbench.uq.acquisition import DIVERSE, acquire, read_pool, refuse_others, scores_of, strategies_of
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,8 @@ _CHECKED = 256  # test images, on which a user's normalisation is checked
 
 def predict_files(request: Request, places: Sequence[str | Path]) -> pd.DataFrame:
     """The run's data gives the classes, the images' shape and the thresholds. Its settings stay as they are."""
+    if isinstance(TASKS[request.settings.task], ElementTask):
+        return _of_elements(request, [*map(Path, places)])
     count, request.forgetful, tables, images = request.settings.select, True, [], {}
     stage = UncertaintyStage("uncertainty", Command(PREDICT, request))
     stage.limit = min(stage.limit or _CHECKED, _CHECKED)
@@ -66,6 +71,15 @@ def predict_files(request: Request, places: Sequence[str | Path]) -> pd.DataFram
         table = answers_table(scorer.scores.model, raw, scorer.names, scores, thresholds, runner.dataset.class_names)
         tables.append(pd.concat([pd.DataFrame({"file": files, "model": name, "seed": seed}), table], axis=1))
     return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+
+
+def _of_elements(request: Request, places: Sequence[Path]) -> pd.DataFrame:
+    context, tables = context_of([stage := ElementStage(ELEMENTS, Command(PREDICT, request))]), []
+    for slot, dataset in context.datasets().items():
+        are_pictures = dataset.kind == "image" and all(place.suffix.lower() != ".npz" for place in places)
+        files, samples = (_images if are_pictures else _rows)(context, dataset, places)
+        tables.append(predict_elements(stage.runner(*slot), samples, files, request.folder.path))
+    return pd.concat(tables, ignore_index=True)
 
 
 def _images(context: Context, like: Dataset, places: Sequence[Path]) -> tuple[list[str], Split]:

@@ -193,6 +193,9 @@ Groups = Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_groups)]
 Norm = Annotated[str, BeforeValidator(_norm)]
 Listed = BeforeValidator(_items)
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+Joined = Annotated[
+    Text, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list | tuple) else value)
+]
 GENERATED = "generated"
 Corruptions = Annotated[Text | None, BeforeValidator(lambda value: GENERATED if value is True else value or None)]
 Line = Annotated[Text, Field(pattern=r"^[^\x00-\x1f]+$")]

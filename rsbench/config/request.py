@@ -18,7 +18,7 @@ from rsbench.config.settings import (
     traits,
 )
 from rsbench.core.deadline import QueryBudget
-from rsbench.core.errors import InputError
+from rsbench.core.errors import InputError, OtherTask
 from rsbench.data.load import NAMES, data_name
 from rsbench.data.unlabelled import STAND_IN
 from rsbench.models.external.loaders import anchored
@@ -84,6 +84,13 @@ class Request:
     @property
     def is_study(self) -> bool:
         return bool(self.combinations[0].choice)
+
+    def settle_task(self, found: OtherTask) -> None:
+        """Takes the task that the labels have shown, unless one was asked for."""
+        if self.settings.task or self.is_study:
+            raise found
+        self.explicit["task"] = self.combinations[0].settings["task"] = found.task
+        self.settings = checked_settings(self.combinations[0].settings)
 
     def _named(self, attacks: Any) -> Any:
         """With a text in place of each function, since settings are stored as JSON."""

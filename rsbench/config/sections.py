@@ -20,6 +20,7 @@ from rsbench.core.choices import (
     Kind,
     NoiseKind,
     OptimiserName,
+    TaskName,
 )
 
 _Output = Literal[
@@ -77,10 +78,15 @@ class Data(Section):
     cache: Text | None = setting(
         None, "DIR", "For a large folder's decoded images. Default: cache/ in --out.", names="file"
     )
-    target: Text | None = _of_data(
+    task: TaskName | None = _of_rows(
+        None, "NAME", "classification, segmentation or multilabel. Default: as the labels' shape says."
+    )
+    ignore_label: int | None = _of_rows(None, "N", "For masks: the value of pixels that are not scored. Default: 255.")
+    target: fields.Joined | None = _of_data(
         None,
-        "COLUMN",
-        "For a table or texts: the column of the classes.",
+        "COLUMN...",
+        "For a table or texts: the column of the classes; or several columns of 0 and 1, for several labels.",
+        may_vary=False,
         uses={"regress": Use("The column to predict.")},
     )
     text: Text | None = _of_data(None, "COLUMN", "For a .csv file of texts: their column.")
@@ -288,7 +294,8 @@ class Training(Section):
     backbone: str | None = setting(
         None,
         "NAME",
-        "small-cnn, strided-cnn, tiny-cifar, fast-cifar, resnet18 to resnet152, timm:NAME, mlp, or for text hf:NAME. "
+        "small-cnn, strided-cnn, tiny-cifar, fast-cifar, resnet18 to resnet152, timm:NAME, mlp, unet for "
+        "masks, or hf:NAME for text. "
         "Default: fast-cifar for colour images, small-cnn for grey ones, mlp for tables, a small BERT for text.",
         names="code",
     )

@@ -10,3 +10,4 @@ NoiseKind = Literal["uniform", "asymmetric"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 MAX_SIDE = 4096
 Background = Literal["white", "black", "ignore"]
+TaskName = Literal["classification", "segmentation", "multilabel"]

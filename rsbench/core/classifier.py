@@ -29,8 +29,8 @@ class Prediction:
 
     @property
     def classes(self) -> Tensor:
-        """[B]: the most probable class, or −1 where there is a tie or a NaN."""
-        return decide(self.log_probs)
+        """[B, ...]: the most probable class, or −1 where there is a tie or a NaN."""
+        return decide(self.log_probs.flatten(0, -2)).view(self.log_probs.shape[:-1])
 
 
 def decide(log_probs: Tensor) -> Tensor:
@@ -74,14 +74,9 @@ def attack_draws(count: int, generator: torch.Generator) -> list[int]:
     return [seed | 1 for seed in torch.randint(2**62, (count,), generator=generator).tolist()]
 
 
-class Classifier(nn.Module):
-    """Pixels in [0, 1] to raw head outputs, and the ways to read those. The defaults read them as logits.
+class Model(nn.Module):
+    """Inputs to raw outputs: all that the attack loops and the judge need of a model of any task."""
 
-    The readers take ``raw`` in any floating-point type and keep it: attacks follow float32, and the
-    judge decides in float64.
-    """
-
-    n_classes: int
     random = False
     """Whether the outputs depend on the draws."""
     depends_on_batch = False
@@ -94,6 +89,28 @@ class Classifier(nn.Module):
     """Whether its outputs carry an input gradient at all."""
     is_black_box = False
     """Whether it runs outside PyTorch, so that there is nothing to repair."""
+
+    def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
+        """[B, C, H, W] to raw outputs [B, ...]. A random model makes one draw for each seed in ``draws``."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def deployed_outputs(self, x: Tensor, draws: int = DEFAULT_DRAWS) -> Tensor:
+        seeds = deployed_draws(draws) if self.random else []
+        with full_precision(x.device):
+            parts = x.split(1) if self.depends_on_batch else [x]
+            return as_float64(torch.cat([self(part, seeds) for part in parts]))
+
+
+class Classifier(Model):
+    """Pixels in [0, 1] to raw head outputs, and the ways to read those. The defaults read them as logits.
+
+    The readers take ``raw`` in any floating-point type and keep it: attacks follow float32, and the
+    judge decides in float64. A model of masks or of several labels is a classifier of *elements*, which are pixels or
+    labels: it gives one row for each element of each sample.
+    """
+
+    n_classes: int
     reject_rule: Any = None
     """A `RejectRule`, if it may abstain."""
     gives_probabilities = False
@@ -104,10 +121,6 @@ class Classifier(nn.Module):
     """Whether its score ``vacuity`` is the share of belief that no evidence claims."""
     headline_score = ""
     """The score that the main tables show, unless ``--headline-score`` names another."""
-
-    def forward(self, x: Tensor, draws: Sequence[int] = ()) -> Tensor:
-        """[B, C, H, W] to raw outputs [B, ...]. A random model makes one draw for each seed in ``draws``."""
-        raise NotImplementedError
 
     def log_probs(self, raw: Tensor) -> Tensor:
         """[B, N]."""
@@ -140,13 +153,6 @@ class Classifier(nn.Module):
         """The deployed model's answer: the network in full precision, the head and scores in float64."""
         raw = self.deployed_outputs(x, draws)
         return Prediction(self.log_probs(raw), self.uncertainty(raw), raw)
-
-    @torch.no_grad()
-    def deployed_outputs(self, x: Tensor, draws: int = DEFAULT_DRAWS) -> Tensor:
-        seeds = deployed_draws(draws) if self.random else []
-        with full_precision(x.device):
-            parts = x.split(1) if self.depends_on_batch else [x]
-            return as_float64(torch.cat([self(part, seeds) for part in parts]))
 
 
 class WithReadout(Classifier):

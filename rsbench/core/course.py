@@ -1,7 +1,7 @@
 """What the training loop shows a competitor: the whole course before each epoch, and one batch at each step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -65,3 +65,15 @@ class Batch:
     generator: torch.Generator
     run: Callable[..., Tensor]
     """The model's raw outputs for (x, draws=()) in float32, by mixed precision where the device has it."""
+
+
+def by_element(batch: Batch) -> Batch:
+    """With masks or several labels, the labels, the weights and the outputs get a row for each scored element."""
+    if batch.labels.ndim == 1:
+        return batch
+    labels = batch.labels.flatten()
+    scored = (labels >= 0).nonzero()[:, 0]
+    weights = batch.weights[scored // batch.labels[0].numel()]
+    return replace(
+        batch, labels=labels[scored], weights=weights, run=lambda *given: batch.run(*given).index_select(0, scored)
+    )

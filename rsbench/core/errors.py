@@ -21,6 +21,14 @@ class InputError(ValueError):
     """The message for the command line, if `in_keywords` has changed it."""
 
 
+class OtherTask(InputError):
+    """The labels have the shape of another task. A command that was told none starts again with that."""
+
+    def __init__(self, message: str, task: str = "") -> None:
+        super().__init__(message)
+        self.task = task
+
+
 class JobsFailed(RuntimeError):
     """Some jobs of an executor failed. The message names each, with its log."""
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from rsbench.core.domain import TOLERANCE
-from rsbench.core.errors import InputError
+from rsbench.core.errors import InputError, OtherTask
 from rsbench.data.dataset import MAX_CLASSES
 
 _MAX_CHANNELS = 4
@@ -117,9 +117,15 @@ def checked_labels(array: np.ndarray, name: str) -> Tensor:
             f"{name} holds no class numbers (shape {array.shape}, type {array.dtype}). "
             "Save integers from 0, and the names as class_names."
         )
+    if array.ndim in (3, 4) and min(array.shape[-3:-1] if array.shape[-1] < 5 else array.shape[-2:]) > 1:
+        raise OtherTask(f"{name} holds masks. Give --task segmentation, or one class for each image.", "segmentation")
     if array.ndim == 2 and array.shape[1] > 1:
+        if np.isin(array, (0, 1)).all() and (array.sum(1) != 1).any():
+            raise OtherTask(
+                f"{name} holds several labels a sample. Give --task multilabel, or one class.", "multilabel"
+            )
         if not (np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()):
-            raise InputError(f"{name} holds multi-label or soft targets. Save one class for each image.")
+            raise InputError(f"{name} holds soft targets. Save one class for each image.")
         array = array.argmax(1)
     if array.ndim == 0 or array.size != len(array):
         raise InputError(f"{name} has shape {array.shape}. Save one class number for each image.")

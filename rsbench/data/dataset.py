@@ -60,6 +60,8 @@ class Split:
     """Rows of a source that is no images to the user's own values: an array, or a data frame."""
     hashed_as: Callable[[Tensor], Tensor] = lambda images: images
     """Training texts are hashed as their tokens, so that a checkpoint's key covers the tokeniser too."""
+    read_targets: Callable[[np.ndarray], Tensor] | None = None
+    """Rows of the source to masks [n, H, W] or labels [n, L], with −1 for what is not scored. `labels` are then 0."""
 
     def __len__(self) -> int:
         return len(self.index)
@@ -69,6 +71,9 @@ class Split:
 
     def images(self) -> Tensor:
         return self.read(self.index)
+
+    def targets(self) -> Tensor:
+        return self.read_targets(self.index) if self.read_targets else self.labels
 
     @property
     def nbytes(self) -> int:
@@ -83,6 +88,8 @@ class Split:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the pixels and labels. Computing it decodes, and so checks, every image."""
+        if self.read_targets:
+            return digest([digest([self[k : k + 1].images(), self[k : k + 1].targets()]) for k in range(len(self))])
         chunks = []
         with progress_bar("Reading images", len(self)) as bar:
             for start in range(0, len(self), HASHED_AT_ONCE):
@@ -193,6 +200,8 @@ class View:
     rules: RowRules = RowRules()
     lexicon: Lexicon | None = None
     unknown: tuple[str, ...] = ()
+    task: str | None = None
+    ignore_label: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,6 +231,8 @@ class Dataset:
     """Whether the numbers of its classes come from sorting their names."""
     unknown: Split | None = None
     """The test samples of the classes that are left out."""
+    label_names: tuple[str, ...] = ()
+    """Of several labels a sample. The classes are then "no" and "yes"."""
     is_training_data: bool = False
     """Whether the test split is taken from a folder called train."""
     pixels: PixelFormat = field(default_factory=PixelFormat)
@@ -243,6 +254,11 @@ class Dataset:
     def fits(self, split: Split) -> bool:
         """Whether its samples have the shape of the data's. Texts may have any length."""
         return self.kind == "text" or tuple(split[:1].images().shape[1:]) == self.shape
+
+    @cached_property
+    def target_shape(self) -> tuple[int, ...]:
+        """Of one sample's: empty for a class, (H, W) for a mask, and (L,) for several labels."""
+        return tuple(self.test[:1].targets().shape[1:])
 
     @cached_property
     def class_names(self) -> tuple[str, ...]:
@@ -276,7 +292,7 @@ class Dataset:
             )
         train, validation = (self.train, self.validation) if self.validation else self.train.hold_out(VALIDATION_SHARE)
         train = train[:limit]
-        if len(train.labels.unique()) < 2 or not validation:
+        if (len(train.labels.unique()) < 2 and not self.target_shape) or not validation:
             raise InputError(
                 f"Training needs two or more classes and some samples to hold out, but {self.name} gives "
                 f"{len(train)} training samples of {len(train.labels.unique())} classes. Use more samples."

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.errors import InputError, OtherTask, unknown
 from rsbench.data.bounds import with_domain
 from rsbench.data.dataset import Dataset, View
+from rsbench.data.element_files import load_arrays, load_labelled_table, load_paired, paired_folders
+from rsbench.data.elements import MULTILABEL, SEGMENTATION
 from rsbench.data.folders import load_folder
 from rsbench.data.lists import with_classes, with_samples
 from rsbench.data.named import DOWNLOADS, load_digits, load_download
@@ -55,12 +57,19 @@ def load_dataset(
 
 
 def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Dataset:
+    has_elements = view.task in (SEGMENTATION, MULTILABEL)
+    if has_elements and source in NAMES:
+        raise InputError(f"{source} has one class a sample. Leave out --task, or give other --data.")
     if source == "digits":
         return load_digits(view)
     if source in DOWNLOADS:
         return load_download(source, root, for_training)
     path = Path(source)
     if path.is_dir():
+        if has_elements:
+            return load_paired(path, for_training, view)
+        if not view.task and paired_folders(path):
+            raise OtherTask(f"{path} holds images and masks. Give --task segmentation.", SEGMENTATION)
         return load_folder(path, for_training, view)
     if not path.exists():
         raise unknown("data", source, NAMES, "give the path of an existing .npz or .csv file, or folder")
@@ -69,6 +78,10 @@ def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Datase
             listed = ", ".join(read_table_file(path).cells.columns[:30])
             raise InputError(f"Name the column of {path.name} that holds the classes with --target. It has {listed}.")
         file = read_table_file(path, view.columns.decimal, 1 + len(view.columns.ignore))
+        if has_elements:
+            return load_labelled_table(file, view, for_training)
+        if "," in view.columns.target and view.columns.target not in file.cells:
+            raise OtherTask("--target names several columns. Give --task multilabel, or one column.", MULTILABEL)
         return (
             load_text(file, view.columns, view, for_training)
             if view.columns.text
@@ -78,4 +91,4 @@ def _as_saved(source: str, root: Path, for_training: bool, view: View) -> Datase
         raise InputError(
             f"Cannot use {path} as data. Give an .npz, .csv, .xlsx or .parquet file, or a folder of class folders."
         )
-    return load_npz(path, bool(view.bounds))
+    return load_arrays(path, for_training, view) if has_elements else load_npz(path, bool(view.bounds))

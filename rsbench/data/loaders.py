@@ -22,7 +22,7 @@ Prepare = Callable[[Any, Any], tuple[Tensor, Tensor]]
 _BATCH = 32
 _PART_BYTES = 2**24
 _INPUT_KEYS = ("pixel_values", "x", "image", "images", "img", "input", "inputs", "data")
-_LABEL_KEYS = ("y", "label", "labels", "target")
+_LABEL_KEYS = ("y", "label", "labels", "target", "mask")
 _JUDGED_SAMPLES, _JUDGED_BYTES, _MOST_SAMPLES = 50_000, 2**28, 10**6
 
 
@@ -81,6 +81,22 @@ def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None, labe
         return found
 
     return Split(np.arange(count), torch.tensor(labels), read)
+
+
+def spooled_pairs(source: Any, as_array: Callable[[Any], np.ndarray], folder: Path, limit: int | None) -> int:
+    """For masks or several labels: writes each sample's inputs and targets into ``folder``, and gives their number."""
+    count = 0
+    with seeded(0):
+        for batch in _batches(DataLoader(source, 1) if isinstance(source, Dataset) else source):
+            x, y = map(as_array, _pair(batch, labelled=True))
+            if len(x) != len(y):
+                raise InputError(f"A batch of the loader has {len(x)} inputs and {len(y)} targets.")
+            for one, target in zip(x, y, strict=True):
+                np.save(folder / f"x{count}.npy", one)
+                np.save(folder / f"y{count}.npy", target)
+                if (count := count + 1) == limit:
+                    return count
+    return count
 
 
 def with_every_sample(source: Any) -> Any:

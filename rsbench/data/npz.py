@@ -50,6 +50,24 @@ def load_npz(path: Path, has_bounds: bool = False, values: GivenValues | None = 
     return dataset
 
 
+def arrays_of(path: Path, has_bounds: bool) -> tuple[dict[str, tuple[Tensor, np.ndarray]], list[str]]:
+    """(the inputs and the unchecked targets of each split, the class names)."""
+    members, splits = _members(path), {}
+    for role, images, labels in (
+        (role, *pair) for role, pairs in _KEYS.items() for pair in pairs if pair[0] in members
+    ):
+        if labels not in members:
+            raise InputError(f"{path} has {images} but no {labels}. Save the targets under that key.")
+        x = _inputs(_array(path, members[images], has_bounds), f"{images} in {path.name}", has_bounds, None)[0]
+        if len(x) != len(y := _array(path, members[labels])):
+            raise InputError(f"{path.name} has {len(x)} {images} and {len(y)} {labels}. Save one for each.")
+        splits[role] = x, y
+    if "test" not in splits:
+        raise InputError(f"{path} has no test split. Save x_test and y_test.")
+    names = _array(path, members["class_names"]).astype(str).ravel().tolist() if "class_names" in members else []
+    return splits, names
+
+
 def unlabelled_npz(path: Path, has_bounds: bool = False, values: GivenValues | None = None) -> Split | None:
     """The test images, or the only array, of a file that has no labels for them."""
     members = _members(path)

@@ -99,6 +99,8 @@ def view_of(settings: Settings, own: ImageFiles, usual: Framing | None) -> View:
         *parts,
         PixelFormat(settings.bit_depth, settings.background),
         unknown=settings.unknown,
+        task=settings.task,
+        ignore_label=settings.ignore_label,
     )
 
 
@@ -161,7 +163,8 @@ def load(
                 f"{dataset.name} has class folders only in train/, on which {name} may have been trained. Add val/ or "
                 "test/ with class folders, or attack it in a run of its own with train/ itself as --data."
             )
-        dataset = _in_order_of(made, name, dataset, bool(config.classes or settings.classes))
+        if not dataset.target_shape:
+            dataset = _in_order_of(made, name, dataset, bool(config.classes or settings.classes))
         spec = replace(
             spec_of(config, dataset, made, settings.score, scores), budget=budget, max_tokens=settings.max_tokens
         )

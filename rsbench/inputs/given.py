@@ -19,9 +19,10 @@ from rsbench.core.errors import InputError
 from rsbench.core.texts import are_texts, decoded
 from rsbench.data.arrays import are_channels_last, checked_inputs, checked_labels
 from rsbench.data.dataset import RowRules, Split, shuffled_if_grouped, without_labels
+from rsbench.data.elements import Source
 from rsbench.data.given_values import GivenValues, may_be_rounded
 from rsbench.data.layout import Layout
-from rsbench.data.loaders import is_loader, spooled, with_every_sample
+from rsbench.data.loaders import is_loader, spooled, spooled_pairs, with_every_sample
 from rsbench.data.names import class_places, column_places
 from rsbench.data.text import text_split
 from rsbench.data.units import OwnUnits
@@ -165,6 +166,29 @@ class Given:
             return shuffled_if_grouped(replace(texts, labels=self._labels(source[1], texts, names)))
         inputs, labels = self._pair(x := self._in_order(source[0], names[0]), source[1], names)
         return shuffled_if_grouped(replace(without_labels(inputs, self._own(x)), labels=labels))
+
+    def source(self, role: str, given: Any, limit: int | None = None) -> Source:
+        """As `split`, for masks or several labels. Each sample is converted when it is read."""
+        if is_loader(given):
+            folder = self._folder()
+            count = spooled_pairs(given if role == "train" else with_every_sample(given), as_array, folder, limit)
+            x, y = (lambda row, name=name: np.load(folder / f"{name}{row}.npy") for name in "xy")
+        elif (
+            isinstance(given, tuple | list)
+            and len(given) == 2
+            and given[1] is not None
+            and len(given[0]) == len(given[1])
+        ):
+            inputs, targets = (one if isinstance(one, Tensor | list) else as_array(one) for one in given)
+            count, x, y = len(inputs), inputs.__getitem__, targets.__getitem__  # type: ignore[assignment]
+        else:
+            raise InputError(f"Pass the {role} samples with one mask, or one row of labels, for each.")
+        return Source(
+            f"the {role} data",
+            count,
+            lambda row: self._inputs(as_array(x(row))[None], "x", True)[0],
+            lambda row: as_array(y(row)),
+        )
 
     def unlabelled(self, name: str, source: Any, limit: int | None) -> Split:
         """``source`` is inputs, or a loader whose labels are passed over."""

@@ -14,13 +14,14 @@ from rsbench.core.errors import InputError
 from rsbench.data.dataset import Dataset, Split, as_pixels
 from rsbench.data.lists import IMAGENET_CLASSES, in_imagenet_order
 from rsbench.models.external.adapters import FromEstimator
+from rsbench.models.external.elements import examine_elements
 from rsbench.models.external.examine import Examined, examine
 from rsbench.models.external.spec import Calls, ModelSpec
 from rsbench.models.external.wrapper import Wrapped
 from rsbench.storage import keys
 
 log = logging.getLogger(__name__)
-_PROBE_IMAGES = 4
+_PROBE_IMAGES, _PROBE_ROWS, _LARGE = 4, 8, 2**20
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ def from_module(
 ) -> ModelHandle:
     if isinstance(module, FromEstimator):
         source += code_digest(module.own_predict or module.function)  # its threshold shows in no probability
+    if dataset.target_shape:
+        return _of_elements(name, module, spec, source, dataset, device)
     seen = examine(module, spec, probe_images(dataset, device), dataset.n_classes, dataset.domain)
     if seen.model.n_classes == IMAGENET_CLASSES:
         dataset = in_imagenet_order(dataset)
@@ -118,6 +121,25 @@ def from_module(
         dataset,
         warnings=seen.notes,
         examined=(source, seen),
+    )
+
+
+def _of_elements(
+    name: str, module: nn.Module, spec: ModelSpec, source: str, dataset: Dataset, device: torch.device
+) -> ModelHandle:
+    sample = as_pixels(
+        dataset.test[: _PROBE_IMAGES if len(dataset.target_shape) == 2 else _PROBE_ROWS].images(), device
+    )
+    seen = examine_elements(module, spec, sample[:2] if sample.numel() > _LARGE else sample, dataset.target_shape)
+    if seen.model.n_classes < dataset.n_classes:
+        raise InputError(
+            f"{name} knows {seen.model.n_classes} classes, and the masks have {dataset.n_classes}. If the highest "
+            "value marks pixels that are not scored, give it as --ignore-label."
+        )
+    log.info("Reading %s as: %s.", name, _in_words(seen.found))
+    about = {"weights": seen.weights, "read_as": seen.found}
+    return ModelHandle(
+        name, 0, keys.external_model(source, seen), seen.model.random, about, lambda: seen.model, dataset
     )
 
 

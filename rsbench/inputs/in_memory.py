@@ -21,6 +21,7 @@ from rsbench.core.rejection import scores_to_reject_by
 from rsbench.core.texts import are_texts
 from rsbench.data.bounds import with_domain
 from rsbench.data.dataset import Dataset
+from rsbench.data.elements import dataset_of
 from rsbench.data.loaders import is_loader
 from rsbench.data.unlabelled import OODSet, fitted
 from rsbench.inputs.external import spec_of
@@ -32,6 +33,7 @@ from rsbench.models.external.adapters import FromEstimator, FromFunction, as_mod
 from rsbench.models.external.modes import borrowed
 from rsbench.models.external.spec import ModelSpec
 from rsbench.models.external.text import FromTransformers
+from rsbench.tasks import TASKS, ElementTask
 from rsbench.uq.metrics import threshold
 
 NO_SETTINGS = ("name", "surrogate", "device", "standardised", "validation", "train")
@@ -106,17 +108,26 @@ class Passed:
                 **objects,
             )
             handle = enter(self.name, module, spec)
-            if command != "uncertainty" and spec.reject_above is None and (settings.score or dataset.validation):
+            may_reject = command != "uncertainty" and not dataset.target_shape
+            if may_reject and spec.reject_above is None and (settings.score or dataset.validation):
                 by = next(iter(score_names(settings.score)), None)
                 limit = _fitted_limit(settings, handle, by, self.device)
                 calls, handle = handle.calls, enter(self.name, module, replace(spec, reject_by=by, reject_above=limit))
                 handle.calls.forwards += calls.forwards
             other, bare = self.own["surrogate"], ModelSpec(is_array=spec.is_array, given=spec.given, layout=spec.layout)
             surrogate = None if other is None else enter("the surrogate", as_module(other), bare)
-            yield InMemory(handle, surrogate, ood, self.device, given, command == "attack" and not is_loader(x))
+            yield InMemory(
+                handle, surrogate, ood, self.device, given, command == "attack" and may_reject and not is_loader(x)
+            )
 
     def _dataset(self, given: Given) -> Dataset:
         settings, x, rules = given.settings, self.x, given.settings.row_rules(self.named.get("valid"))
+        if isinstance(TASKS[settings.task], ElementTask):
+            splits = {"test": x if is_loader(x) else (x, self.y), "validation": self.own["validation"]}
+            sources = {role: given.source(role, one, settings.limit) for role, one in splits.items() if one is not None}
+            dataset = dataset_of("tensors", sources, settings.task, settings.ignore_label)
+            dataset = replace(dataset, kind="array") if settings.bounds or len(dataset.shape) != 3 else dataset
+            return with_domain(dataset, settings.bounds, settings.fixed, rules)
         pairs = {role: self.own[role] for role in ("train", "validation") if isinstance(self.own[role], tuple | list)}
         given.read_layout(x, {f"{role}[0]": pair[0] for role, pair in pairs.items() if pair} | dict(self.ood), rules)
         test = given.split("test", x if is_loader(x) else (x, self.y), settings.limit)

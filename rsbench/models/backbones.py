@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from rsbench.core.choices import Kind
 from rsbench.core.errors import InputError, import_extra, summary, unknown
 from rsbench.models.encoder import Encoder
+from rsbench.models.unet import UNet
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-NAMES = ("small-cnn", "strided-cnn", "tiny-cifar", "fast-cifar", *RESNETS, "mlp")
+NAMES = ("small-cnn", "strided-cnn", "tiny-cifar", "fast-cifar", *RESNETS, "mlp", "unet")
+_LABEL_WIDTH = 16
 _LEAST_BINARY_STD = 0.25
 TEXT_ENCODER, TEXT_TOKENS = "hf:google/bert_uncased_L-2_H-128_A-2", 128
 
@@ -52,6 +54,7 @@ class Backbone(nn.Module):
         pretrained: bool = False,
         frozen: bool = False,
         dense: Sequence[int] = (),
+        labels: int = 0,
     ) -> None:
         super().__init__()
         self.pretrained, self.frozen, channels = pretrained, frozen, shape[0]
@@ -80,6 +83,10 @@ class Backbone(nn.Module):
         widths = self.net_width, *dense
         self.width = widths[-1]
         self.dense = nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())))
+        if labels:  # each gets features of its own, so that any head reads them as so many samples
+            self.dense.extend([nn.Linear(self.width, labels * _LABEL_WIDTH), nn.GELU(), nn.Unflatten(1, (labels, -1))])
+            self.dense.append(nn.Flatten(0, 1))
+            self.width = _LABEL_WIDTH
         if frozen:
             self.net.requires_grad_(False)
         self.train()
@@ -174,6 +181,8 @@ def _network(name: str, shape: tuple[int, ...], pretrained: bool, rebuilds: bool
         return _tiny_cifar(shape[0])
     if name == "fast-cifar":
         return _fast_cifar(shape[0])
+    if name == "unet":
+        return UNet(shape[0])
     if name == "mlp":
         return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 128), nn.GELU(), nn.Linear(128, 128), nn.GELU())
     if name.startswith("hf:"):

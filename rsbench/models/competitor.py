@@ -40,9 +40,11 @@ class Blueprint:
     kind: Kind = "image"
     frozen: bool = False
     dense: Sequence[int] = ()
+    labels: int = 0
+    """How many a multi-label model has. Each is then a choice between two classes."""
 
     def build_backbone(self) -> Backbone:
-        return Backbone(self.backbone, self.shape, self.size, self.pretrained, self.frozen, self.dense)
+        return Backbone(self.backbone, self.shape, self.size, self.pretrained, self.frozen, self.dense, self.labels)
 
 
 class Role(NamedTuple):
@@ -76,6 +78,8 @@ class Competitor(Classifier):
     uses_outliers: ClassVar[bool] = False
     takes_outliers: ClassVar[bool] = False
     """Whether it trains on outliers if the run has some, without needing them."""
+    classifies_elements: ClassVar[bool] = False
+    """Whether it can be trained on masks and on several labels, where its loss gets a row for each scored element."""
     methods: ClassVar[tuple[str, ...]] = ()
     """The training methods in its name."""
     version: ClassVar[int | str] = 1

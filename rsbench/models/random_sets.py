@@ -34,16 +34,29 @@ class RandomSetHead(nn.Module):
         self.register_buffer("membership", focal_sets.with_full_set().membership(), persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
-        """[B, in_features] to z [B, F]."""
+        """[B, ..., in_features] to z [B, ..., F]. Dense features have their channels last."""
+        if features.shape[-1] != self.linear.in_features:
+            raise InputError(
+                f"The head takes {self.linear.in_features} features on the last axis, not {(*features.shape,)}. For "
+                "maps [B, C, H, W], pass features.movedim(1, -1)."
+            )
         return self.linear(features)
 
     def predict_with_uncertainty(self, features: Tensor) -> Prediction:
         """log BetP with ``entropy``, ``credal_width`` and ``top_two``, all in float64."""
         z = as_float64(self(features))
-        return Prediction(self.log_probs(z), self.uncertainty(z), z)
+        rows, shape = z.flatten(0, -2), z.shape[:-1]
+        scores = {name: score.view(shape) for name, score in self.uncertainty(rows).items()}
+        return Prediction(self.log_probs(rows).view(*shape, -1), scores, z)
 
-    def get_loss(self, z: Tensor, labels: Tensor) -> Tensor:
-        """The mean training loss of z [B, F], the output of `forward`, for class numbers [B]."""
+    def get_loss(self, z: Tensor, labels: Tensor, ignore_label: int = 255) -> Tensor:
+        """The mean training loss of z, the output of `forward`, for class numbers [B] or masks [B, H, W]."""
+        if z.ndim > 2:
+            if labels.shape != z.shape[:-1]:
+                raise InputError(f"The masks have shape {(*labels.shape,)}, and the outputs {(*z.shape[:-1],)}.")
+            z, labels = z[labels != ignore_label], labels[labels != ignore_label].long()
+            if not len(z):
+                return z.sum()
         with torch.autocast(z.device.type, enabled=False):  # the clip at 1 − 1e-7 needs float32
             return self.sample_losses(z.to(torch.promote_types(z.dtype, torch.float32)), labels).mean()
 

@@ -1,6 +1,8 @@
 """The attack, audit, uncertainty and certify stages for a model and data that are already in memory."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from rsbench.core.errors import InputError, unknown
 from rsbench.data.dataset import as_pixels
 from rsbench.inputs.in_memory import Passed
 from rsbench.pipeline.command import Command
-from rsbench.pipeline.planning import plan, run_here
+from rsbench.pipeline.planning import in_its_task, plan, run_here
 from rsbench.pipeline.registry import settings_of
 from rsbench.runners.examples import gathered
 from rsbench.storage.store import MemoryStore
@@ -38,6 +40,10 @@ def run_in_memory(name: str, model: Any, x: Any, y: Any, eps: Any, /, out: Any =
     keywords |= {"audit_limit": keywords.get("limit")} if name == "audit" else {}
     request = Request(keywords, out and Path(out), None, forget=True, store=None if out else MemoryStore())
     request.objects |= passed.named
+    return _run(name, passed, request) if isinstance(x, Iterator) else in_its_task(partial(_run, name, passed), request)
+
+
+def _run(name: str, passed: Passed, request: Request) -> Any:
     Command(name, request)  # which checks the settings before the model is called
     with request.budget.or_refusal(), passed.opened(request.settings, name, request.budget) as given:
         context, stages = plan(Command(name, request, given=given))
@@ -46,5 +52,5 @@ def run_in_memory(name: str, model: Any, x: Any, y: Any, eps: Any, /, out: Any =
             runner = stage.runner(*slot)  # type: ignore[attr-defined]
             grid, clean = replace(runner.grid, domain=runner.dataset.domain), as_pixels(runner.test.images())
             examples = gathered(context.store, runner.listed(), context.settings.norm, grid, clean)
-            found[slot] = given.given.like(x, examples, runner.test.index, passed.takes_tensors)
+            found[slot] = given.given.like(passed.x, examples, runner.test.index, passed.takes_tensors)
         return replace(result, examples=found.__getitem__) if found else result

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,17 +13,18 @@ from rsbench.config.fields import Use, plain, traits_of
 from rsbench.config.request import Request
 from rsbench.config.settings import checked_settings, settings_type
 from rsbench.core.deadline import OutOfQueries, TimeUp
-from rsbench.core.errors import InputError, unknown
+from rsbench.core.errors import InputError, OtherTask, unknown
 from rsbench.execution.estimate import DryRun, dry_run
 from rsbench.execution.executors import Local, Slurm, workers_of
 from rsbench.execution.units import TABLES, batches, dispatch
 from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.context import Context
-from rsbench.pipeline.registry import RUN, STAGES, settings_of, stage_type
+from rsbench.pipeline.registry import ELEMENTS, RUN, STAGES, settings_of, stage_type
 from rsbench.pipeline.stage import EvaluationStage, Stage
 from rsbench.report.paper.merge import REPORTED, write_report
 from rsbench.storage.folder import STUDY
 from rsbench.storage.store import Store
+from rsbench.tasks import TASKS, ElementTask
 
 log = logging.getLogger(__name__)
 _CHECKED_WHEN_SPREAD, _CHECKED_WHEN_DRY = 1000, 32  # test samples; the first on the submitting machine's CPU
@@ -56,10 +57,20 @@ def open_request(command: str, out: Place = None, config: Place = None, forget: 
     return request
 
 
+def in_its_task(work: Callable[[Request], Any], request: Request) -> Any:
+    try:
+        return work(request)
+    except OtherTask as found:
+        request.settle_task(found)
+    return work(request)
+
+
 def plan(command: Command) -> tuple[Context, list[Stage]]:
     """The stages of the command, after the choice of focal sets if they need that. The context lists their units."""
     is_run, skipped = command.name == RUN, command.request.settings.skip
     names = [name for name in STAGES if STAGES[name].in_run and name not in skipped] if is_run else [command.name]
+    if isinstance(TASKS[command.request.settings.task], ElementTask) and command.name != "budget":
+        names, is_run = [ELEMENTS], False
     stages = [stage for name in names if (stage := stage_type(name)(name, command)).applies or not is_run]
     context = context_of(stages)
     if not context.needs.focal_sets and any(context.registry[name].uses_focal_sets for name in context.to_train):
@@ -96,6 +107,8 @@ def run_here(context: Context, stages: Sequence[Stage], remember: bool = True) -
     for name in [*context.folder.stages] if may_have_attacked else ():
         if name not in results and name in STAGES and stage_type(name).refresh is not Stage.refresh:
             _refresh(name, context)
+    if stages[-1].name == ELEMENTS:
+        return results[ELEMENTS]
     if command.name == RUN:  # the later stages have added to the ledger
         attack = next(stage for stage in stages if stage.name == "attack")
         return replace(attack.refresh(), audit=results.get("audit"), uncertainty=results.get("uncertainty"))
@@ -159,7 +172,7 @@ def execute(command: str, request: Request, cache: Path | None = None) -> Any:
         result = dispatch(context.planned, job, executor)
     had_report = (folder.path / "report.html").exists()
     if command == RUN or (command in REPORTED and had_report):  # none is left out of date, or gains images
-        write_report(folder.path, images=not had_report or (folder.path / "report/example_0.png").exists())
+        write_report(folder.path, images=not had_report or any(folder.path.glob("report/*_0.png")))
     return result
 
 

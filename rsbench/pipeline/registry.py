@@ -59,11 +59,13 @@ STAGES = {
     ),
 }
 RUN, PREDICT = "run", "predict"
+ELEMENTS = "elements"
+"""The stage that takes the place of the others for masks and for several labels. It is no command."""
 _SHARED = ("Data", "Models", "ImageFiles")
 
 
 def stage_type(name: str) -> Any:
-    module, _, kind = STAGES[name].location.partition(":")
+    module, _, kind = ("elements:ElementStage" if name == ELEMENTS else STAGES[name].location).partition(":")
     return getattr(import_module(f"rsbench.stages.{module}"), kind)
 
 

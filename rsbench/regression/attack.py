@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.attacks.goals import Goal
 from rsbench.attacks.losses import Outputs
 from rsbench.attacks.oracle import Response
-from rsbench.core.classifier import Classifier
+from rsbench.core.classifier import Model
 from rsbench.regression.competitors import Regressor
 
 ERROR, OUTSIDE = 0, 1
@@ -23,18 +23,14 @@ RUNS = 2 * (1 + _RANDOM_STARTS)
 
 
 class Deviation(Goal):
-    """Its columns are |mean − y|, and that over the half-width of the 95% interval. A "label" is a row's number."""
+    """Its columns are |mean − y|, and that over the half-width of the 95% interval. The labels are the targets y."""
 
-    def __init__(self, model: DeployedModel, x: Tensor, targets: Tensor) -> None:
-        self.targets = targets
-        self.start = self.evaluate(model, x, torch.arange(len(x), device=x.device), (ERROR, OUTSIDE)).cpu()
-
-    def signed(self, model: Classifier, raw: Tensor, rows: Tensor, column: int) -> Tensor:
+    def signed(self, model: Model, raw: Tensor, targets: Tensor, column: int) -> Tensor:
         found = cast(Regressor, model).predictive(raw)
-        error = found.mean - self.targets[rows.to(self.targets.device)].to(raw)
+        error = found.mean - targets.to(raw)
         return error / found.half_width() if column == OUTSIDE else error
 
-    def evaluate(self, model: DeployedModel, points: Tensor, labels: Tensor, columns: Sequence[int]) -> Tensor:
+    def evaluate(self, model: DeployedModel[Any], points: Tensor, labels: Tensor, columns: Sequence[int]) -> Tensor:
         (raw,) = model.batcher.map(lambda part: (model.outputs(part),), points)
         return torch.stack([self.signed(model.model, raw, labels, column).abs() for column in columns], dim=1)
 

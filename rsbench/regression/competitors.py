@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rsbench.core.classifier import Classifier
+from rsbench.core.classifier import Model
 from rsbench.models.competitor import Options
 from rsbench.regression.heads import NIGHead, RegressionPrediction, gaussian_mixture, positive
 
@@ -30,11 +30,8 @@ class DropoutOptions(HiddenOptions):
     draws: int = Field(100, ge=2, le=1024)
 
 
-class Regressor(Classifier):
-    """Takes rows [B, F] of features, each with a training range of [0, 1].
-
-    It has no classes. Of a `Classifier` it keeps the deployed pass, which the attack loop and the judge use.
-    """
+class Regressor(Model):
+    """Takes rows [B, F] of features, each with a training range of [0, 1]."""
 
     summary: ClassVar[str]
     options_type: ClassVar[type[HiddenOptions]] = HiddenOptions

@@ -73,7 +73,7 @@ def _plain(value: Any) -> Any:
     found = {
         name: _plain(part) for name, part in vars(value).items() if name not in _OF_EACH_SAMPLE and not callable(part)
     }
-    if attacked := value if isinstance(value, Results) else getattr(value, "attacks", None):
+    if attacked := value if hasattr(value, "worst_case") else getattr(value, "attacks", None):
         worst = attacked.worst_case.to_dict()
         return {"robust_accuracy": min(worst.values()), "worst_case": worst, **found}
     return found

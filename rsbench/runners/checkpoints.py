@@ -111,6 +111,10 @@ class CheckpointCache:
             backbone, shape, dataset.n_classes, None, settings.backbone_size, pretrained, dataset.kind
         )
         self.plan = replace(self.plan, frozen=settings.freeze_backbone, dense=settings.dense)
+        if len(dataset.target_shape) == 1:
+            self.plan = replace(self.plan, labels=dataset.target_shape[0])
+        if (backbone == "unet") != (len(dataset.target_shape) == 2) or (backbone == "unet" and settings.backbone_size):
+            raise InputError("Masks need --backbone unet, at their own size, and that backbone serves nothing else.")
         with seeded(0):
             start = self.plan.build_backbone()
         # An encoder may be a folder, whose weights can change under the same name.
@@ -137,6 +141,8 @@ class CheckpointCache:
 
     def _why_unsupported(self, role: Role) -> str:
         kind, options = self.registry[role.competitor], self._options(role)
+        if self.dataset.target_shape and not (kind.classifies_elements or kind.file):
+            return "it takes one class a sample. Choose cnn, mc-dropout, ensemble, edl or rsnn, and pgd, fast or trades"
         if why := kind.why_unsupported(self.dataset.kind, options):
             return why
         if parts := self.parts(role):
@@ -245,7 +251,7 @@ class CheckpointCache:
         return entry
 
     def _check_users(self, model: Competitor, is_trained: bool) -> None:
-        if model.file:
+        if model.file and not self.dataset.target_shape:
             few = self.train[: min(self.batcher.size, _PROBED)]
             check_contract(model, as_pixels(few.images(), self.device), few.labels.to(self.device), is_trained)
 

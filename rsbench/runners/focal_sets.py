@@ -81,6 +81,12 @@ class Budgeter:
             self.cache.plan.backbone if self.stored else self.extractor,
         )
         seen, held_out = self.samples()
+        if self.cache.dataset.target_shape:
+            cnn = self.cache.model(*EXTRACTOR)[0]
+            assert isinstance(cnn, CNN)
+            embedded, labels = features.of_elements(cnn.backbone, seen, self.cache.device)
+            probs = features.of_elements(cnn, held_out, self.cache.device)[0].softmax(1)
+            return choose_sets(embedded, labels, probs, self.method, self.count, self.added)
         embedded, probs = self._features_and_probabilities(seen, held_out)
         return choose_sets(embedded, seen.labels, probs, self.method, self.count, self.added)
 

@@ -23,13 +23,14 @@ from rsbench.execution.estimate import CostEstimate
 from rsbench.execution.units import Unit
 from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.stage import Stage
-from rsbench.regression.attack import ERROR, OUTSIDE, RUNS, Deviation, deviate
+from rsbench.regression.attack import RUNS, deviate
 from rsbench.regression.competitors import REGRESSORS, Regressor
 from rsbench.regression.training import RegressionRecipe, fit
 from rsbench.report.regression import Regression, regression_figures
 from rsbench.runners.options import CompetitorOptions
 from rsbench.storage import keys
 from rsbench.storage.store import Card
+from rsbench.tasks import REGRESSION
 
 log = logging.getLogger(__name__)
 _TIMED_STEPS = 50
@@ -102,13 +103,14 @@ class RegressStage(Stage):
             DeployedModel(model.eval().requires_grad_(False), 1, context.batcher),
             split.x_test.to(context.device),
         )
-        goal, rows = Deviation(deployed, x, split.y_test), torch.arange(len(x), device=x.device)
+        targets = split.y_test.to(x.device, torch.float32 if x.is_mps else torch.float64)
+        goal = REGRESSION.goal(deployed, x, targets)
         arguments = (
             replace(self.grid, domain=split.domain),
             self.settings.attack_config,
             make_generator("regress", number),
         )
-        attacked = run_attack(Attack("deviate", deviate, goal=goal), deployed, x, rows, *arguments).values
+        attacked = run_attack(Attack("deviate", deviate, goal=goal), deployed, x, targets, *arguments).values
         found = model.predictive(context.batcher.map(lambda part: (deployed.outputs(part),), x)[0])
         assert goal.start is not None
         tensors = {"mean": found.mean, "half_width": found.half_width(), "nll": found.nll(split.y_test)}
@@ -124,8 +126,8 @@ class RegressStage(Stage):
         rows |= {f"{kind}_std": unit * found[kind].sqrt() for kind in ("aleatoric", "epistemic")}
         metrics = [(0.0, "nll", found["nll"].mean() + math.log(unit)), (0.0, "width95", 2 * half.mean())]
         for eps, worst in zip([0.0, *map(float, self.grid.eps)], found["worst"].unbind(1), strict=True):
-            metrics += [(eps, "rmse", unit * worst[:, ERROR].square().mean().sqrt())]
-            metrics += [(eps, "coverage95", (worst[:, OUTSIDE] <= 1).double().mean())]
+            measures = REGRESSION.metrics(worst * torch.tensor([unit, 1.0], dtype=worst.dtype))
+            metrics += [(eps, name, value) for name, value in measures.items()]
         about = {"dataset": self.table.name, "model": name, "split": number}
         measured = [about | {"eps": eps, "metric": metric, "value": float(value)} for eps, metric, value in metrics]
         return pd.DataFrame(measured), pd.DataFrame(about | rows)

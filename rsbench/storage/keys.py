@@ -18,7 +18,7 @@ from rsbench.training.loop import Recipe
 from rsbench.uq.attack import SCHEDULES
 
 _BUDGET, _TRAINING, _JUDGE, _SCORES, _SCORE_ATTACK = 1, 1, 1, 1, 2  # the versions
-_REGRESSOR, _REGRESSION_ATTACK, _ACTIVE, _PROOFS = 1, 1, 1, 2
+_REGRESSOR, _REGRESSION_ATTACK, _ACTIVE, _PROOFS, _ELEMENTS = 1, 1, 1, 2, 1
 _RECIPE = ("epochs", "batch_size", "learning_rate", "cooldown", "weight_decay", "augmentation")
 BUDGETS, CHECKPOINTS, UNFINISHED, SHARDS, IMAGES = "budgets", "checkpoints", "unfinished", "shards", "images"
 RESULTS, WITNESSES, SCORES, CLEAN = "attacks", "witnesses", "uncertainty", "clean"
@@ -36,7 +36,7 @@ def checkpoint(
     sets = plan.focal_sets and {"n_classes": plan.focal_sets.n_classes, "compound": plan.focal_sets.compound}
     blueprint = {"backbone": plan.backbone, "shape": plan.shape, "n_classes": plan.n_classes, "focal_sets": sets}
     blueprint |= _unless_default(size=(plan.size, None), pretrained=(plan.pretrained, False), kind=(plan.kind, "image"))
-    blueprint |= _unless_default(frozen=(plan.frozen, False), dense=([*plan.dense], []))
+    blueprint |= _unless_default(frozen=(plan.frozen, False), dense=([*plan.dense], []), labels=(plan.labels, 0))
     training: dict[str, Any] = {name: getattr(recipe, name) for name in _RECIPE}
     later = _unless_default(optimiser=(recipe.optimiser, "adam"), bfloat16=(recipe.bfloat16, None))
     later |= _unless_default(noise=(recipe.noise, 0))
@@ -137,6 +137,11 @@ def regression_result(
 ) -> str:
     """``attack`` is (norm, ε, steps)."""
     return digest([_REGRESSION_ATTACK, weights, *data, attack, *([domain] if domain else [])])
+
+
+def of_elements(subject: str, seed: int) -> str:
+    """The namespace of what attacks found of a model of masks or of several labels."""
+    return f"elements/{subject}/{_ELEMENTS}-{seed}"
 
 
 def active_round(checkpoint: str, test: str, draws: int, choice: Any) -> str:

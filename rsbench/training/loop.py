@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rsbench.core.choices import Augmentation, OptimiserName
 from rsbench.core.compute import Batcher, repeatable_kernels
-from rsbench.core.course import Batch, Course
+from rsbench.core.course import Batch, Course, by_element
 from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
@@ -114,7 +114,10 @@ class Trainer:
 
         def is_right(rows: Tensor) -> tuple[Tensor]:
             x, ones = self.held_out.pixels(rows), torch.ones_like(rows, dtype=torch.float32)
-            return (validation.is_right(Batch(x, labels[rows], ones, None, 1.0, self.course, generator, self._run)),)
+            targets = self.held_out.targets(rows) if self.held_out.split.read_targets else labels[rows]
+            return (
+                validation.is_right(by_element(Batch(x, targets, ones, None, 1.0, self.course, generator, self._run))),
+            )
 
         with repeatable_kernels():
             (right,) = self.batcher.map(is_right, torch.arange(len(labels), device=self.device))
@@ -142,15 +145,19 @@ class Trainer:
             return self.model(x.contiguous(memory_format=torch.channels_last), draws).float()
 
     def step(self, rows: Tensor, progress: float, generator: torch.Generator) -> None:
-        x, outliers = augment(self.train.pixels(rows), self.recipe.augmentation, generator), None
+        x, outliers = self.train.pixels(rows), None
+        labels = self.train.targets(rows) if self.train.split.read_targets else self.labels[rows]
+        if labels.ndim == 3:  # a mask moves with its image
+            both = augment(torch.cat([x, labels[:, None].to(x)], 1), self.recipe.augmentation, generator)
+            x, labels = both[:, :-1], both[:, -1].long()
+        else:
+            x = augment(x, self.recipe.augmentation, generator)
         if self.recipe.noise:
             x = x + self.recipe.noise * torch.randn_like(x)
         if self.outliers:
             drawn = torch.randint(len(self.outliers.split), rows.shape, generator=generator)
             outliers = augment(self.outliers.pixels(drawn), self.recipe.augmentation, generator)
-        batch = Batch(
-            x, self.labels[rows], self.course.weights_of(rows), outliers, progress, self.course, generator, self._run
-        )
+        batch = Batch(x, labels, self.course.weights_of(rows), outliers, progress, self.course, generator, self._run)
         self.batcher.retry(lambda: self._accumulate_gradient(batch))
         cooling = min(1.0, (1 - progress) / self.recipe.cooldown) if self.recipe.cooldown else 1.0
         for optimiser in self.optimisers:
@@ -164,7 +171,9 @@ class Trainer:
         parts = {name: value.tensor_split(passes) for name, value in vars(batch).items() if isinstance(value, Tensor)}
         for values in zip(*parts.values(), strict=True):
             part = replace(batch, **dict(zip(parts, values, strict=True)))
-            self.scaler.scale(self.model.training_loss(part) * len(part.x) / len(batch.x)).backward()
+            if part.labels.ndim > 1 and (part.labels < 0).all():
+                continue
+            self.scaler.scale(self.model.training_loss(by_element(part)) * len(part.x) / len(batch.x)).backward()
 
     def state(self) -> dict[str, Tensor]:
         """All that `resume` needs, as flat named tensors."""
@@ -204,6 +213,9 @@ class _Placed:
             MAX_SPLIT_BYTES, _DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
         ):
             self._images = split.images().to(device)
+
+    def targets(self, rows: Tensor) -> Tensor:
+        return self.split[rows.cpu().numpy()].targets().to(self._device)
 
     def pixels(self, rows: Tensor) -> Tensor:
         images = self.split[rows.cpu().numpy()].images() if self._images is None else self._images[rows]

@@ -84,6 +84,19 @@ class Repair:
         return Repaired(model, self) if set(self.remedies) - {"smoothed_gradient"} else model
 
 
+def intercept(repair: Repair, interceptors: ExitStack, x: Tensor, inner_steps: float = torch.inf) -> None:
+    for wanted, make in (
+        (repair.passages is not None, lambda: StraightThrough(repair.passages or ())),
+        (repair.dequantised, Dequantised),
+        (repair.unrolled, Unrolled),
+        (repair.bypass, lambda: Entries(x, repair.bypass, repair.skips_input)),
+        (repair.skips_masks, WithoutMasks),
+        (repair.inner_steps or repair.passages, lambda: InnerLoop(inner_steps)),
+    ):
+        if wanted:
+            interceptors.enter_context(make())
+
+
 class Repaired(Classifier):
     """Its raw outputs are those of ``model``, [B, ..., W], with the class scores beside them on the last axis."""
 
@@ -115,7 +128,7 @@ class Repaired(Classifier):
                 interceptors.enter_context(torch.enable_grad())
                 x = x if x.requires_grad else x.detach().requires_grad_()
             if x.requires_grad:
-                self._intercept(interceptors, x, inner_steps)
+                intercept(repair, interceptors, x, inner_steps)
             if repair.readout:
                 features = interceptors.enter_context(Features(x, [repair.readout.features]))
             taps = interceptors.enter_context(Taps(len(x), wanted)) if wanted else None
@@ -128,19 +141,6 @@ class Repaired(Classifier):
             scores = self.model.class_scores(raw)
         scores = scores.to(raw).view(len(raw), *[1] * (raw.ndim - 2), -1).expand(*raw.shape[:-1], -1)
         return torch.cat([unless_unused(raw), scores], dim=-1)
-
-    def _intercept(self, interceptors: ExitStack, x: Tensor, inner_steps: float) -> None:
-        repair = self.repair
-        for wanted, make in (
-            (repair.passages is not None, lambda: StraightThrough(repair.passages or ())),
-            (repair.dequantised, Dequantised),
-            (repair.unrolled, Unrolled),
-            (repair.bypass, lambda: Entries(x, repair.bypass, repair.skips_input)),
-            (repair.skips_masks, WithoutMasks),
-            (repair.inner_steps or repair.passages, lambda: InnerLoop(inner_steps)),
-        ):
-            if wanted:
-                interceptors.enter_context(make())
 
     def original_outputs(self, raw: Tensor) -> Tensor:
         return raw[..., : -self.n_classes]

@@ -5,5 +5,6 @@ from rsbench.models.competitor import HeadOnBackbone
 
 class CNN(HeadOnBackbone):
     name = "cnn"
+    classifies_elements = True
     summary = "Softmax and cross-entropy"
     is_softmax = True

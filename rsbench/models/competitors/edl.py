@@ -70,6 +70,7 @@ class EvidentialNetwork(HeadOnBackbone, EvidentialReader):
 
 class EDL(EvidentialNetwork):
     name = "edl"
+    classifies_elements = True
     summary = "Evidential deep learning"
     options_type: ClassVar[type[Options]] = EvidentialOptions
 

@@ -20,6 +20,7 @@ class EnsembleOptions(Options):
 
 class Ensemble(Competitor, SampledClassifier):
     name = "ensemble"
+    classifies_elements = True
     summary = "The mean probability of independently trained cnns"
     options_type = EnsembleOptions
 

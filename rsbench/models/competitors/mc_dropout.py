@@ -22,6 +22,7 @@ class MCDropout(HeadOnBackbone, SampledClassifier):
     """Each draw is one mask for the whole batch, so no sample's answer depends on the others."""
 
     name = "mc-dropout"
+    classifies_elements = True
     summary = "A cnn whose dropout stays on; a random model"
     options_type = DropoutOptions
     random = True

@@ -18,6 +18,7 @@ class BeliefOptions(Options):
 
 class RSNN(RandomSetNetwork):
     name = "rsnn"
+    classifies_elements = True
     summary = "Random-Set Neural Network with the paper's belief head"
     options_type: ClassVar[type[Options]] = BeliefOptions
 

@@ -16,6 +16,7 @@ class MassOptions(Options):
 
 class MassRSNN(RandomSetNetwork):
     name = "rsnn-mass"
+    classifies_elements = True
     summary = "Random-Set Neural Network with a mass head"
     options_type = MassOptions
 

@@ -157,7 +157,7 @@ def _check_range(kind: str, outputs: Tensor, finite: Tensor) -> None:
     if kind in ("probs", "log-probs") and outputs.shape[1] > 1 and not _sum_to_one(probs):
         raise InputError(
             f"With --output {kind} an image's probabilities must sum to 1, but they sum to {probs[0].sum():.4g}. "
-            "Multi-label models are not supported; for beliefs use --output belief."
+            "For several labels a sample, give targets [n, labels]; for beliefs use --output belief."
         )
 
 

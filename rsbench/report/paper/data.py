@@ -35,6 +35,7 @@ class Source:
     """By file name."""
     focal_sets: dict[str, Any] | None = None
     examples: list[Example] = field(default_factory=list)
+    shows_examples: bool = True
 
     @property
     def norm(self) -> str:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from rsbench.report.latex import latex, latex_table
 from rsbench.report.layout import Section
-from rsbench.report.paper import accuracy, background, overview
+from rsbench.report.paper import accuracy, background, elements, overview
 from rsbench.report.paper.data import ReportData
 from rsbench.report.paper.pairs import COLUMNS, paired_tests
 from rsbench.report.tables import NORM_NAMES, as_text, csv_bytes
@@ -25,7 +25,7 @@ def markdown(text: str) -> str:
 
 def _pairs(data: ReportData) -> pd.DataFrame:
     samples, clean = data.table("samples"), data.table("clean")
-    if samples.empty:
+    if samples.empty or data.stage(elements.STAGE):
         return pd.DataFrame(columns=COLUMNS)
     listed = pd.DataFrame([one for source in data.sources for one in source.stages.get("attack", {}).get("models", ())])
     checkpoints = listed.groupby(listed["name"].map(data.called))["key"].nunique()
@@ -50,6 +50,14 @@ def _rendered(template: str, **values: Any) -> bytes:
 
 
 def _sections(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
+    if data.stage(elements.STAGE):
+        yield from (
+            *elements.sections(data),
+            *background.focal_sets(data),
+            *background.cost(data),
+            *background.provenance(data),
+        )
+        return
     yield from overview.summary_section(data)
     yield from accuracy.verdicts(data)
     yield from accuracy.curves(data)

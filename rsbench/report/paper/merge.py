@@ -12,6 +12,7 @@ from rsbench.config.sections import Execution
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, summary, unknown
 from rsbench.report.layout import display_name
+from rsbench.report.paper import elements
 from rsbench.report.paper.changes import changes_of
 from rsbench.report.paper.data import Example, ReportData, Source
 from rsbench.report.paper.formats import report_files
@@ -21,11 +22,11 @@ from rsbench.storage.files import write_atomically
 from rsbench.storage.folder import RunFolder
 from rsbench.storage.store import Store
 
-REPORTED = ("attack", "audit", "uncertainty", "certify")
+REPORTED = ("attack", "audit", "uncertainty", "certify", elements.STAGE)
 _TABLES = (
     *("accuracy", "samples", "clean", "cost", "verdicts", "audit/cost"),
     *("ood", "calibration", "evidence", "uncertainty/cost", "rejection", "targeted", "corruptions", "certified"),
-    *("long_tail", "uncertainty/long_tail"),
+    *("long_tail", "uncertainty/long_tail", "referral", "classes"),
 )
 _SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
 _EXAMPLES = 3  # of each model
@@ -57,7 +58,7 @@ def write_report(
     place = Path(out or (folders[0] if folders else "runs/digits"))
     files = {place / name: content for name, content in report_files(parts).items()}
     write_atomically(files)
-    for stale in set(place.glob("report/example_*.png")) - files.keys():
+    for stale in {*place.glob("report/example_*.png"), *place.glob("report/masks_*.png")} - files.keys():
         stale.unlink()
     return place / "report.html"
 
@@ -79,7 +80,7 @@ def read_source(folder: Path, name: str, images: bool) -> Source:
         tables = {table: read_table(folder / f"{table}.csv") for table in _TABLES if f"{table}.csv" in files}
         figures = {Path(file).name: (folder / file).read_bytes() for file in files if file.startswith("figures/")}
         sets = json.loads((folder / "focal_sets.json").read_bytes()) if "budget" in stages else None
-        source = Source(name, stages, tables, figures, sets)
+        source = Source(name, stages, tables, figures, sets, shows_examples=images)
         if (
             images
             and "attack" in stages

@@ -28,7 +28,8 @@ def norms(parts: Sequence[ReportData]) -> Iterator[Section]:
     columns = {}
     for data in parts if len(parts) > 1 else ():
         if len(accuracy := data.table("accuracy")):
-            notes = data.table("clean").groupby("model")["note"].max().map(lambda note: note and f" ({note})")
+            clean = data.table("clean")
+            notes = clean.groupby("model")["note"].max().map(lambda note: note and f" ({note})") if len(clean) else ""
             for eps, texts in by_eps(accuracy[accuracy["attack"] == WORST_CASE], ["model"], "accuracy").items():
                 columns[(f"{NORM_NAMES[data.sources[0].norm]} " if eps else "") + eps_title(eps)] = texts + notes
     if columns:

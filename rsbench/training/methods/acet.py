@@ -22,6 +22,7 @@ class ACETOptions(RobustOptions):
 
 
 class ACET(RobustMethod):
+    serves_elements = False
     summary, options_type = "Low confidence on attacked outliers. It may follow another method", ACETOptions
     combines = takes_outliers = True
 

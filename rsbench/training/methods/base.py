@@ -24,6 +24,9 @@ class TrainingMethod(ABC):
     takes_outliers: ClassVar[bool] = False
     """Whether its batches have outliers, if the run has any."""
 
+    serves_elements: ClassVar[bool] = True
+    """Whether it can train on masks and on several labels."""
+
     def why_unsupported(self, model: Competitor) -> str:
         return ""
 
@@ -50,6 +53,7 @@ def trained_by(plain: type[Competitor], suffix: str, method: TrainingMethod) -> 
     class Combined(plain):  # type: ignore[valid-type, misc]
         name, methods, trains_on_pixels = f"{plain.name}+{suffix}", (*plain.methods, suffix), True
         options_type = type("Options", (*bases,) or (Options,), {})
+        classifies_elements = plain.classifies_elements and method.serves_elements
         takes_outliers = plain.takes_outliers or method.takes_outliers
 
         def __init__(self, blueprint: Blueprint, options: Any) -> None:

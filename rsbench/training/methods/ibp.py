@@ -30,6 +30,7 @@ class IBPOptions(RobustOptions):
 
 
 class IBP(RobustMethod):
+    serves_elements = False
     summary, options_type = "Training on interval bounds, for rsbench certify", IBPOptions
 
     def why_unsupported(self, model: Competitor) -> str:

@@ -12,10 +12,11 @@ from typing import Annotated, Any, cast
 import torch
 from pydantic import AfterValidator, BeforeValidator, Field
 from torch import Tensor
+from torch.nn import functional as F
 
 from rsbench.attacks.ascent import cosine, projected_ascent
 from rsbench.attacks.counter import QueryCounter
-from rsbench.attacks.losses import Loss, log_odds
+from rsbench.attacks.losses import Loss, Outputs, log_odds
 from rsbench.attacks.oracle import ModelOracle
 from rsbench.core.classifier import WithReadout, attack_draws, decide
 from rsbench.core.compute import Batcher
@@ -95,11 +96,27 @@ def attacked(model: Competitor, batch: Batch, ball: Ball, steps: _Steps, start: 
     """The last point of an ascent, by default from a random one. A random model makes a fresh draw at each step."""
     count, device = len(ball.origin), ball.origin.device
     counter, rows = QueryCounter(count, device), torch.arange(count, device=device)
+    if len(batch.labels) != count:
+        steps = [(partial(_over_elements, loss, batch.labels), size) for loss, size in steps]
     network, loss = _ThroughBatch(model, batch.run), steps[0][0]
-    oracle = ModelOracle(network, batch.labels, Batcher(count), counter, batch.generator, loss, eot_draws=1)
+    oracle = ModelOracle(
+        network,
+        batch.labels if len(batch.labels) == count else rows,
+        Batcher(count),
+        counter,
+        batch.generator,
+        loss,
+        eot_draws=1,
+    )
     start = ball.random_start(batch.generator) if start is None else start
     with in_eval_mode(model):
         return projected_ascent(oracle, ball, rows, start, steps)
+
+
+def _over_elements(loss: Loss, labels: Tensor, outputs: Outputs) -> Tensor:
+    """The softplus takes the weight from elements that are far from turning wrong."""
+    each = loss(outputs._replace(labels=labels, rows=torch.arange(len(labels), device=labels.device)))
+    return F.softplus(each).sum().expand(len(outputs.rows))
 
 
 def run_as_deployed(model: Competitor, batch: Batch, x: Tensor) -> Tensor:

@@ -73,15 +73,21 @@ def _from_hugging_face(name: str, pretrained: bool, arguments: dict[str, Any]) -
     """``name`` is a repository or a folder. Its own code is never run."""
     if (Path(name) / ADAPTER_CONFIG).is_file() and not (Path(name) / "config.json").is_file():
         raise InputError(f"{name} {IS_AN_ADAPTER}")
-    kind, transformers = type(from_hub("AutoConfig", name)), import_extra("transformers", "hf")
-    if kind in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        return _of_images(name, _classifier("Image", name, pretrained, arguments))
-    module = FromTransformers(_classifier("Sequence", name, pretrained, arguments), from_hub("AutoTokenizer", name))
+    config, transformers = from_hub("AutoConfig", name), import_extra("transformers", "hf")
+    if any(one.endswith("ForSemanticSegmentation") for one in config.architectures or ()):
+        processor = from_hub("AutoImageProcessor", name)
+        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
+        return Built(_classifier("SemanticSegmentation", name, pretrained, arguments), f"hf:{name}", (*mean,), (*std,))
+    if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return _of_images(name, _classifier("ImageClassification", name, pretrained, arguments))
+    module = FromTransformers(
+        _classifier("SequenceClassification", name, pretrained, arguments), from_hub("AutoTokenizer", name)
+    )
     return Built(module, f"hf:{name}", class_names=tuple(module.classes.tolist()))
 
 
 def _classifier(of: str, name: str, pretrained: bool, arguments: dict[str, Any]) -> Any:
-    module, loading = from_hub(f"AutoModelFor{of}Classification", name, **arguments, output_loading_info=True)
+    module, loading = from_hub(f"AutoModelFor{of}", name, **arguments, output_loading_info=True)
     if not arguments.keys() & {"dtype", "torch_dtype"}:
         module.float()  # transformers keeps the type in which it was saved
     misfits = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]

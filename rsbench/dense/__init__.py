@@ -1,0 +1,1 @@
+"""Attacks on models that classify each element of a sample: each pixel, or each label."""
