@@ -1,7 +1,6 @@
 """The attacks on masks and on several labels. Each gets a grid of one ε, and submits each sample's best point."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
@@ -18,14 +17,15 @@ from rsbench.attacks.square import WHOLE, square_search
 from rsbench.core.choices import Effort
 from rsbench.dense.goal import WRONG, WRONG_AND_ACCEPTED, WrongElements, margins
 from rsbench.dense.repair import repairs_of
-from rsbench.threats import Ball
+from rsbench.dense.targets import add_cheapest, target_classes
 from rsbench.threats.base import unit_length
 
 STEPS: dict[Effort, int] = {"quick": 20, "standard": 84, "thorough": 500}
 _FIRST_WIDTH, _LAST_WIDTH = 1.0, 0.05  # of the right elements' mean margin when clean
 _FIRST_STEP, _MOMENTUM, _WIDER = 1.0, 0.8, 0.5  # in ε; the last is by how much the ball is too large at first
+_TARGETED = 0.1  # of the steps
 _TRIAL_STEPS, _TRIAL_SAMPLES = 4, 4
-_FEW_ELEMENTS, _RESTARTS = 256, (1.0, 0.25, 0.25)  # with so few, one start is too much left to luck
+_FEW_ELEMENTS, _STEPS_A_RANK = 100, 20
 _QUERIES_A_STEP = 12
 
 
@@ -70,10 +70,11 @@ def adaptive(context: AttackContext) -> None:
     run, steps = _Run(context), STEPS[context.config.effort]
     if oracle := _best_oracle(run):
         scales = _scales(oracle, context.x, context.rows)
-        _anneal(run.goal, oracle, run.ball, context.rows, context.x, scales, steps, run.see)
-        for width in _RESTARTS if context.labels.shape[1] <= _FEW_ELEMENTS else ():
-            start = run.ball.random_corner(context.generator)
-            _anneal(run.goal, oracle, run.ball, context.rows, start, width * scales, steps // 2, run.see)
+        ranks = min(oracle.model.n_classes - 1, steps // _STEPS_A_RANK)
+        targets = target_classes(oracle, run.ball, context.rows, ranks) if ranks > 1 else None
+        _anneal(run, oracle, scales, targets, steps - (0 if targets is None else 3 * ranks // 2))
+        if context.labels.shape[1] <= _FEW_ELEMENTS and run.goal.aimed == WRONG:
+            add_cheapest(oracle, run.ball, context.rows, run.best, steps // 3, run.see)
     else:
         context.counter.flag("no_gradient", context.rows)
         square_search(context.oracle, run.ball, context.rows, None, _QUERIES_A_STEP * steps, WHOLE, run.see)
@@ -93,28 +94,21 @@ def _scales(oracle: ModelOracle, x: Tensor, rows: Tensor) -> Tensor:
     return oracle.values(x, rows, sizes, oracle.fresh_draws()).clamp_min(1e-12)
 
 
-def _anneal(
-    goal: WrongElements,
-    oracle: ModelOracle,
-    ball: Ball,
-    rows: Tensor,
-    x: Tensor,
-    scales: Tensor,
-    steps: int,
-    see: Callable[[Tensor, Tensor, Response], None],
-) -> None:
+def _anneal(run: _Run, oracle: ModelOracle, scales: Tensor, targets: Tensor | None, steps: int) -> None:
+    ball, rows, x = run.ball, run.context.rows, run.context.x
     direction = torch.zeros_like(x)
     for step in range(steps):
         done = step / steps
         follows_answers = done > 0.6 and oracle.model.trusted_gradients
         width = _FIRST_WIDTH * (_LAST_WIDTH / _FIRST_WIDTH) ** done
-        response = oracle.query(x, rows, goal.smooth_count(width * scales[:, int(follows_answers)], follows_answers))
+        widths, aims = width * scales[:, int(follows_answers)], targets if done < _TARGETED else None
+        response = oracle.query(x, rows, run.goal.smooth_count(widths, follows_answers, aims))
         if not step or done > 0.5 + 1 / steps:
-            see(rows, x, response)
+            run.see(rows, x, response)
         direction = _MOMENTUM * direction + unit_length(response.gradient)
         wider = replace(ball, radius=ball.radius * (1 + _WIDER * max(0.0, 1 - 2 * done)))
         x = wider.step(x, direction, _FIRST_STEP * (1 + math.cos(math.pi * done)) / 2)
-    see(rows, x, oracle.query(x, rows))
+    run.see(rows, x, oracle.query(x, rows))
 
 
 def _best_oracle(run: _Run) -> ModelOracle | None:

@@ -69,6 +69,12 @@ def margins(scores: Tensor, labels: Tensor) -> Tensor:
     return (scores.scatter(1, truth, -1e30).max(1).values - scores.gather(1, truth)[:, 0]).view(labels.shape)
 
 
+def lead_of(classes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+    """[B, P]: that of these ``classes`` over the true ones."""
+    pair = scores.gather(1, torch.stack([classes.flatten(), labels.flatten()], 1).clamp_min(0))
+    return (pair[:, 0] - pair[:, 1]).view(labels.shape)
+
+
 @dataclass
 class WrongElements(Goal):
     """Its columns are those of `harm`. Attacks follow the one that is ``aimed`` at."""
@@ -96,16 +102,19 @@ class WrongElements(Goal):
         log_probs, labels = outputs.model.log_probs(outputs.raw), outputs.labels
         return -(log_probs.gather(1, labels.clamp_min(0).view(-1, 1)).view(labels.shape) * (labels >= 0)).sum(1)
 
-    def smooth_count(self, widths: Tensor, follows_answers: bool) -> Loss:
+    def smooth_count(self, widths: Tensor, follows_answers: bool, targets: Tensor | None = None) -> Loss:
         """The count, with each element's step rounded to a sigmoid of its sample's entry of ``widths`` [n].
 
-        It follows the class scores, which do not saturate, or else the log-probabilities, which give the answers.
+        It follows the class scores, which do not saturate, or else the log-probabilities, which give the answers. An
+        element that is still right goes towards its class of ``targets`` [n, P], or with −1 towards the nearest.
         """
 
         def loss(outputs: Outputs) -> Tensor:
             model, raw, labels, rows = outputs[:4]
             scores, width = model.log_probs(raw) if follows_answers else model.class_scores(raw), widths[rows, None]
             leads = margins(scores, labels)
+            if targets is not None:
+                leads = leads.where((leads >= 0) | (targets[rows] < 0), lead_of(targets[rows], scores, labels))
             if self.aimed == WRONG_AND_ACCEPTED and self.referral:
                 leads = _towards_acceptance(self.referral, model, raw, leads)
             return ((leads / width).sigmoid() * width * (labels >= 0)).sum(1)

@@ -27,8 +27,8 @@ class OfElements(Wrapped):
     """Raw outputs are [B·P, W]. ``shape`` is that of a sample's targets."""
 
     shape: tuple[int, ...]
-    reader_of_logits: Classifier | None = None
-    """If it gives probabilities: what would read the logits behind them."""
+    reader_of_logits: Classifier
+    """Only if it gives probabilities: what would read the logits behind them."""
 
     def _call(self, x: Tensor) -> Tensor:
         if self.reset:
