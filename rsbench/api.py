@@ -100,6 +100,9 @@ def evaluate(
 ) -> Results:
     """Attack ``model`` on inputs ``x`` [n, ...] with true labels ``y`` [n], or on a DataLoader or Dataset of both.
 
+    ``x`` may also be a data frame or a list of texts, and ``y`` masks or several labels a sample. ``eps`` is a number,
+    a list, or a text such as "0:8/255". The ``settings`` are flags of ``rsbench attack``, such as ``norm``.
+
     Inputs lie in [0, 1] (images may be uint8), unless ``bounds=(low, high)`` gives their range; ε is then in their own
     units. The model is a module, a function or an object with ``predict_proba``.
 

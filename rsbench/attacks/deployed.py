@@ -26,6 +26,8 @@ class DeployedModel(Generic[M]):
     """A few inputs, on which a faster copy is checked."""
     passes: tuple[int, int] = (0, 0)
     """The forwards and backwards so far."""
+    latest: Tensor | None = field(default=None, repr=False)
+    """The log-probabilities that `answers` gave last."""
 
     def count(self, samples: int, extra_forwards: int = 0, backwards: int = 0) -> None:
         forwards = (self.draws if self.model.random else 1) + extra_forwards
@@ -41,6 +43,7 @@ class DeployedModel(Generic[M]):
     def answers(self: "DeployedModel", x: Tensor, is_clean: bool = False) -> tuple[Tensor, Tensor]:
         """(`log_probs`, [B] that is above 0 where the model abstains)."""
         raw, log_probs = self._answers(x)
+        self.latest = log_probs
         if is_clean:
             self.check_clean(x, raw)
         rule = self.model.reject_rule

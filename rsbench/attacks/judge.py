@@ -43,6 +43,8 @@ class Judge:
         """[n]: for a wrong answer, the lowest level at which each sample is broken."""
         self.found_at = torch.zeros_like(self.level)
         """[n]: the passes spent on the whole shard when each sample first broke."""
+        self.answers = self.values.new_full((len(x), 2), torch.nan)
+        """[n, 2]: for a wrong answer, the class and its probability at the witness."""
         self._submitted = self.levels.new_zeros(self.values.shape)
         self.first = 0
         """The row in the whole shard of this judge's row 0."""
@@ -103,6 +105,10 @@ class Judge:
         found = found.masked_fill(found.isnan(), 0).where(counts[:, None].to(found.device), -torch.inf)
         was_unbroken = self.level[rows] == len(self.grid)
         won = [self._enter(rows, points, levels, column, found[:, k]) for k, column in enumerate(columns)]
+        if self.goal.start is None and self.model.latest is not None:
+            top, places = self.model.latest.max(1), rows.to(self.answers.device)
+            answers = torch.stack([top.indices.to(top.values), top.values.exp()], 1)
+            self.answers[places] = answers.where(won[0].to(places.device)[:, None], self.answers[places])
         for column in columns:
             self._submitted[rows, levels, column] += counts
         is_first = was_unbroken & (self.level[rows] < len(self.grid))

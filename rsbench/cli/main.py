@@ -30,6 +30,7 @@ _OWN_FLAGS = (  # and the commands that have them, if not all
         ),
         (RUN, "attack", "audit"),
     ),
+    (click.Option(["--verbose"], is_flag=True, help="Print each step, every table and every note."), (RUN,)),
     (
         click.Option(["--json"], is_flag=True, help="Print the results as JSON."),
         (RUN, "attack", "audit", "uncertainty", "certify", "regress", "active"),
@@ -44,6 +45,12 @@ class _BadInput(click.ClickException):
 class _Words(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def _is_no_step(record: logging.LogRecord) -> bool:
+    """Warnings, progress bars, and how the inputs were read."""
+    is_step = record.name.startswith(("rsbench.runners", "rsbench.stages", "rsbench.training"))
+    return record.levelno >= logging.WARNING or not (is_step or record.funcName == "check_accuracy")
 
 
 class _Commands(click.Group):
@@ -92,7 +99,12 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _stage_command(name: str, summary: str) -> click.Command:
     def perform(
-        dry_run: bool, strict: bool = False, fail_under: float | None = None, json: bool = False, **flags: Any
+        dry_run: bool,
+        strict: bool = False,
+        fail_under: float | None = None,
+        json: bool = False,
+        verbose: bool = False,
+        **flags: Any,
     ) -> None:
         from rsbench import api
         from rsbench.cli.gate import exit_status
@@ -101,6 +113,8 @@ def _stage_command(name: str, summary: str) -> click.Command:
 
         if dry_run:
             return click.echo(api.estimate(name, **_given(flags)))
+        if name == RUN and not verbose:
+            logging.getLogger("rsbench").handlers[-1].addFilter(_is_no_step)
         request = api.open_request(name, **_given(flags))
         if request.is_study and fail_under is not None:
             raise InputError("--fail-under judges one run, not a grid of settings.")
@@ -108,12 +122,15 @@ def _stage_command(name: str, summary: str) -> click.Command:
         if json:
             click.echo(as_json(result))
         elif isinstance(result, ElementResults):
-            click.echo(f"{result}\n\n{where}")
+            report = f"The report is {request.folder.path / 'report.html'}, and the CSV files are beside it."
+            click.echo(f"{result.briefly()}\n\n{report}" if name == RUN and not verbose else f"{result}\n\n{where}")
         elif request.is_study:
             click.echo(f"{result}\n\n{where}, and each run's own under cells/")
         else:
             click.echo(
-                run_printout(result, where) if name == RUN else stage_type(name).describe(result, request.folder)
+                run_printout(result, request.folder.path, verbose)
+                if name == RUN
+                else stage_type(name).describe(result, request.folder)
             )
         if status := exit_status(result, strict, fail_under and (fail_under / 100 if fail_under > 1 else fail_under)):
             sys.exit(status)

@@ -8,6 +8,7 @@ import click
 
 from rsbench.pipeline.registry import settings_of
 
+_MOST_USED = ("data", "model", "weights", "eps", "norm", "attack", "ood", "limit", "out", "config", "dry_run")
 _FOLDER = (
     click.Option(["--out"], metavar="DIR", help="The run folder. It remembers these settings. Default: runs/DATA."),
     click.Option(["--config"], metavar="FILE", help="A TOML file of settings, named as the flags. Flags override it."),
@@ -28,7 +29,11 @@ class CommandWithSettings(click.Command):
             title: [self._flag(name, field) for name, field in fields.items() if field.description]
             for title, fields in settings_of(str(self.name)).items()
         }
-        return {"Options": [*self._own, *_FOLDER]} | {title: flags for title, flags in groups.items() if flags}
+        groups = {"Options": [*self._own, *_FOLDER]} | groups
+        by_name = {flag.name: flag for flags in groups.values() for flag in flags}
+        first = [by_name[name] for name in _MOST_USED if name in by_name]
+        others = {title: [flag for flag in flags if flag not in first] for title, flags in groups.items()}
+        return {"Most used": first} | {title: flags for title, flags in others.items() if flags}
 
     @cached_property
     def params(self) -> list[click.Parameter]:  # type: ignore[override]

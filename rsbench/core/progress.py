@@ -31,7 +31,7 @@ def progress_bar(description: str, total: int, done: int = 0) -> Any:
         return tqdm(**shared, disable=True)
     if sys.stderr.isatty():
         return tqdm(**shared, bar_format=_SHAPE, delay=1, mininterval=0.2)
-    return _InLog(**shared, bar_format=_SHAPE.replace(" |{bar}|", ","), delay=15, mininterval=15)
+    return _InLog(**shared, bar_format=_SHAPE.replace(" |{bar}|", ","), delay=60, mininterval=60)
 
 
 @contextmanager

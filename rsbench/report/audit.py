@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -18,6 +17,12 @@ from rsbench.report.tables import CERTIFIED, NORM_NAMES, WIDTH, bullets, csv_byt
 
 TO_TRAIN = "To train a robust version, run:"
 _DIGITS = 10
+_VERDICTS = {
+    "masked": "PGD's figure is too high, because the gradients are masked",
+    "weak-attack": "PGD's figure is too high, because PGD is too weak",
+    "no-evidence": "PGD's figure holds",
+    "inconclusive": "PGD's figure could not be judged",
+}
 
 
 @dataclass(frozen=True)
@@ -54,14 +59,11 @@ class Audit:
         paragraphs = ["\n".join(self._paragraph(row)) for _, row in self.verdicts.iterrows()]
         return "\n\n".join(filter(None, [*paragraphs, "\n".join(bullets(self.notes))]))
 
-    def briefly(self) -> str:
-        """The verdicts other than ``no-evidence``, each with its two figures."""
-        rows = self.verdicts[self.verdicts["verdict"] != "no-evidence"]
-        return "\n".join(line for _, row in rows.iterrows() for line in islice(self._paragraph(row), 2))
-
     def _paragraph(self, row: pd.Series) -> Iterator[str]:
         name = row["model"] + (f" (seed {row['seed']})" if self.verdicts["seed"].nunique() > 1 else "")
-        yield f"{name}: {row['verdict']}" + (f" ({row['cause']})" if row["cause"] else "")
+        yield f"{name}: {_VERDICTS[row['verdict']]}. Verdict: {row['verdict']}" + (
+            f" ({row['cause']})" if row["cause"] else ""
+        )
         if pd.notna(row["reported_accuracy"]):
             yield _line("Result", result_sentence(row))
         for title, column in (("Why", "explanation"), ("Repair", "repair")):
@@ -74,6 +76,15 @@ class Audit:
         yield _line("To do", words + introduction)
         if command:  # on one line, so that it can be copied
             yield " " * 10 + command
+
+
+def verdict_sentence(row: Any) -> str:
+    """A verdict is about PGD's figure at one ε, and is no grade of the model."""
+    cause = f" ({row.cause})" if isinstance(row.cause, str) and row.cause else ""
+    if pd.isna(row.reported_accuracy):
+        return f"{_VERDICTS[row.verdict]}{cause}."
+    figures = f"at ε = {eps_label(row.eps)} it reports {row.reported_accuracy:.1%}, and the truth is at most"
+    return f"{_VERDICTS[row.verdict]}{cause}: {figures} {row.corrected_accuracy:.1%}."
 
 
 def result_sentence(row: Any) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from rsbench.report.figures import bracket_band, panels, png_and_pdf
+from rsbench.report.figures import bracket_band, colour_of, panels, png_and_pdf
 from rsbench.report.layout import bracket_text, display_name, eps_title
 from rsbench.report.results import Results
 from rsbench.report.tables import NORM_NAMES, bullets, csv_bytes
@@ -97,8 +97,8 @@ def bracket_figure(certified: pd.DataFrame) -> dict[str, bytes]:
     first, models = certified.iloc[0], _shares(certified).reset_index().groupby("model")
     with panels(len(models), lambda columns, rows: (max(5, 2.6 * columns), 2.3 * rows + 0.9)) as (figure, axes, _):
         for axis, (model, own) in zip(axes, models, strict=True):
-            lines = axis.plot(own["eps"], own["high"], ".-", color="C0", linewidth=1)
-            lines.append(bracket_band(axis, own["eps"], own["low"], own["high"], "C0"))
+            lines = axis.plot(own["eps"], own["high"], ".-", color=(colour := colour_of(str(model))), linewidth=1)
+            lines.append(bracket_band(axis, own["eps"], own["low"], own["high"], colour))
             axis.set(ylim=(-3, 103), xlabel=f"{NORM_NAMES[first['norm']]} ε", title=display_name(str(model)))
         figure.legend(lines, ["not broken", "proved"], loc="outside lower center", ncols=2)
         figure.supylabel(f"% of {first['n']} test samples", fontsize=9)

@@ -3,8 +3,8 @@
 import pandas as pd
 
 from rsbench.data.corruptions import HELD_OUT
-from rsbench.report.figures import MARKERS, canvas, png_and_pdf
-from rsbench.report.layout import Table, cells, over_seeds
+from rsbench.report.figures import MARKERS, canvas, colour_of, png_and_pdf
+from rsbench.report.layout import Table, cells, display_name, over_seeds
 
 FIGURE = "corruptions"
 
@@ -49,11 +49,11 @@ def corruption_figure(rows: pd.DataFrame) -> dict[str, bytes]:
         for axis, (name, (title, scale, _)) in zip(figure.subplots(1, 4), _measures(rows).items(), strict=True):
             curves = scale * means.pivot_table(name, "severity", "model", dropna=False)
             lines = [
-                axis.plot(curves[model], marker=MARKERS[k % len(MARKERS)], markersize=3)[0]
+                axis.plot(curves[model], marker=MARKERS[k % len(MARKERS)], markersize=3, color=colour_of(model))[0]
                 for k, model in enumerate(curves)
             ]
             axis.set(title=title, xlabel="severity (0 is clean)", xticks=curves.index)
             axis.grid(alpha=0.25)
-        figure.legend(lines, [*curves], loc="outside lower center", ncols=7)
+        figure.legend(lines, [*map(display_name, curves)], loc="outside lower center", ncols=7)
         figure.suptitle(f"Common corruptions: {words}")
         return png_and_pdf(figure, FIGURE)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from PIL import Image
-from torch import Tensor
 
 from rsbench.dense.goal import WRONG, WRONG_AND_ACCEPTED
 from rsbench.report.elements import ElementRecord, ElementResults
-from rsbench.report.figures import canvas, png_and_pdf, rendered, worst_case_figure
+from rsbench.report.figures import as_picture, canvas, png_and_pdf, rendered, worst_case_figure
 from rsbench.report.layout import display_name
 from rsbench.report.tables import eps_label
 
@@ -56,7 +55,7 @@ def _example(record: ElementRecord) -> bytes:
             found = max(runs, key=lambda tensors: tensors["totals"][0, column])
             truth, answer, referred = found["maps"][0].numpy()
             pictures = (
-                _as_picture(found["images"][0]),
+                as_picture(found["images"][0]),
                 *(palette()[np.where(one < 0, 255, one % 255)] for one in (truth, answer)),
                 referred,
             )
@@ -66,9 +65,3 @@ def _example(record: ElementRecord) -> bytes:
             axes[0].set_ylabel(f"ε = {eps_label(eps)}" if eps else "Clean")
         figure.suptitle(display_name(record.model))
         return rendered(figure)
-
-
-def _as_picture(image: Tensor) -> np.ndarray:
-    pixels = image.float().movedim(0, -1).numpy()
-    pixels = pixels if pixels.shape[2] == 3 else pixels[..., 0]
-    return pixels if 0 <= pixels.min() <= pixels.max() <= 1 else (pixels - pixels.min()) / (np.ptp(pixels) or 1)

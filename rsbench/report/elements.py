@@ -87,6 +87,11 @@ class ElementResults:
         tables = {name: table for name, table in vars(self).items() if isinstance(table, pd.DataFrame)}
         return {f"{name}.csv": csv_bytes(table) for name, table in tables.items() if len(table)}
 
+    def briefly(self) -> str:
+        worst = self.accuracy[self.accuracy["attack"] == WORST_CASE]
+        tables = element_tables(worst, self.referral, self.elements, {})[:2]
+        return "\n\n".join([*map(printed, tables), "\n".join([*bullets(self.notes), "--verbose prints every table."])])
+
     def __repr__(self) -> str:
         tables = element_tables(self.accuracy, self.referral, self.elements, self.figures)
         return "\n\n".join(filter(None, [*map(printed, tables), "\n".join(bullets(self.notes))]))

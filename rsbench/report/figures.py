@@ -3,15 +3,18 @@
 import io
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.budgeting.choice import Budget
+from rsbench.masking.evidence import CONVENTIONAL
 from rsbench.report.layout import display_name
 from rsbench.report.tables import CERTIFIED, NORM_NAMES, attack_order, eps_label
 
@@ -27,6 +30,21 @@ _STYLE = {
 }
 MARKERS = "osD^vP<X>*"
 WORST_CASE_FIGURE = "worst_case"
+_COLOURS = {"CNN": "C0", "BNN": "C1", "EDL": "C2", "RS-NN": "C3", "Ensemble": "C4", "LB-BNN": "C5"}
+_COLOURS |= {"RS-NN (mass)": "C6", "MC dropout": "C8"}
+_FURTHER_COLOURS = (
+    "C9",
+    "navy",
+    "teal",
+    "goldenrod",
+    "maroon",
+    "indigo",
+    "darkgreen",
+    "magenta",
+    "salmon",
+    "black",
+    "peru",
+)
 _COLUMNS, _LABELLED_EPS = 4, 9
 _LISTED_SETS = 30
 _NAMED_CLASSES = 40
@@ -67,47 +85,58 @@ def png_and_pdf(figure: "Figure", name: str) -> dict[str, bytes]:
     return {f"figures/{name}.png": picture, f"figures/{name}.pdf": rendered(figure, "pdf")}
 
 
-def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, bytes]:
-    """A panel for each model, with a line for each attack; and one that compares the models' worst cases."""
-    means = _means(accuracy, ["model", "attack", "eps"])
+def colour_of(model: str) -> str:
+    """The same in every figure, for a model's name or its display name."""
+    name = display_name(model)
+    return _COLOURS.get(name) or _FURTHER_COLOURS[zlib.crc32(name.encode()) % len(_FURTHER_COLOURS)]
+
+
+def _titles(clean: pd.DataFrame) -> dict[str, str]:
     notes = clean.groupby("model")["note"].max()
-    titles = {model: f"{model} ({note})" if note else model for model, note in notes.items()}
-    attacks = sorted(accuracy["attack"].unique(), key=attack_order)
-    count = len(titles) + (len(titles) > 1)
-    with panels(count, lambda columns, rows: (max(6.5, 3.3 * columns), 2.8 * rows + 1.1)) as (figure, axes, columns):
-        lines = {}
-        for axis, (model, title) in zip(axes, titles.items(), strict=False):
-            for place, attack in enumerate(attacks):
-                if (model, attack) in means.index:
-                    lines[attack] = _curve(axis, means.loc[model, attack], place, bold=attack == WORST_CASE)
-            axis.set_title(title)
-        if len(titles) > 1:
-            last = axes[-1]
-            worst = [_worst_case(last, means.loc[model, WORST_CASE], k) for k, model in enumerate(titles)]
-            last.legend(worst, list(titles.values()), fontsize=8)
-            last.set_title("worst case of each model")
-        first = accuracy.iloc[0]
-        for axis in axes:
-            axis.set(ylim=(-3, 103), xlabel=f"{NORM_NAMES[first['norm']]} ε")
-        shown = [attack for attack in attacks if attack in lines]
-        figure.legend([lines[attack] for attack in shown], shown, loc="outside lower center", ncols=2 + 2 * columns)
-        figure.supylabel("accuracy (%)", fontsize=9)
-        figure.suptitle(f"{first['dataset']}, {first['n']} test samples; bands are 95% Wilson intervals")
-        files = png_and_pdf(figure, "accuracy")
+    return {model: display_name(model) + (f" ({note})" if note else "") for model, note in notes.items()}
+
+
+def accuracy_curves(accuracy: pd.DataFrame, clean: pd.DataFrame) -> dict[str, bytes]:
+    """The worst case beside PGD; every attack; and the worst cases of all models together."""
+    every = sorted(set(accuracy["attack"]) - {WORST_CASE}, key=attack_order)
+    usual = [name for name in every if name in (*CONVENTIONAL, "greedy")]
+    files = _panels_of_attacks(accuracy, clean, usual, "accuracy")
+    files |= _panels_of_attacks(accuracy, clean, every, "attacks") if every != usual else {}
     with worst_case_figure(accuracy, clean) as figure:
         return files | png_and_pdf(figure, WORST_CASE_FIGURE)
+
+
+def _panels_of_attacks(
+    accuracy: pd.DataFrame, clean: pd.DataFrame, attacks: Sequence[str], name: str
+) -> dict[str, bytes]:
+    """A panel for each model. Only the worst case has a colour and a band; the attacks differ by their markers."""
+    means, titles, first = _means(accuracy, ["model", "attack", "eps"]), _titles(clean), accuracy.iloc[0]
+    with panels(len(titles), lambda wide, tall: (max(4.5, 2.6 * wide), 2.2 * tall + 1.1)) as (figure, axes, columns):
+        lines = {}
+        for axis, (model, title) in zip(axes, titles.items(), strict=True):
+            lines["worst case, in the model's colour"] = _curve(axis, means.loc[model, WORST_CASE], model, ".", 2.2)
+            for place, attack in enumerate(attacks):
+                if (model, attack) in means.index:
+                    points, marker = means.loc[model, attack]["accuracy"], MARKERS[place % len(MARKERS)]
+                    style = {"linewidth": 0.8, "markersize": 4.5, "fillstyle": "none"}
+                    (lines[attack],) = axis.plot(points, marker + ("--", ":")[place % 2], color="0.25", **style)
+            axis.set(title=title, ylim=(-3, 103), xlabel=f"{NORM_NAMES[first['norm']]} ε")
+        legend = figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=1 + columns)
+        legend.legend_handles[0].set_color("black")  # type: ignore[union-attr]
+        figure.supylabel("accuracy (%)", fontsize=9)
+        figure.suptitle(f"{first['dataset']}, {first['n']} test samples")
+        return png_and_pdf(figure, name)
 
 
 @contextmanager
 def worst_case_figure(accuracy: pd.DataFrame, clean: pd.DataFrame) -> Iterator["Figure"]:
     """For a paper: a line for each model, and no title."""
-    worst, notes = accuracy[accuracy["attack"] == WORST_CASE], clean.groupby("model")["note"].max()
+    worst, titles = accuracy[accuracy["attack"] == WORST_CASE], _titles(clean)
     means = _means(worst, ["model", "eps"])
     with canvas(5.2, 3.4) as figure:
         axis, grid = figure.subplots(), sorted(worst["eps"].unique())
-        lines = [_curve(axis, means.loc[model], place, bold=False) for place, model in enumerate(notes.index)]
-        names = [display_name(model) + (f" ({note})" if note else "") for model, note in notes.items()]
-        figure.legend(lines, names, loc="outside right upper")
+        lines = [_curve(axis, means.loc[model], model, MARKERS[k % len(MARKERS)]) for k, model in enumerate(titles)]
+        figure.legend(lines, titles.values(), loc="outside right upper")
         axis.set(ylim=(-3, 103), xlabel=f"{NORM_NAMES[worst['norm'].iloc[0]]} ε", ylabel="worst-case accuracy (%)")
         if len(grid) <= _LABELLED_EPS and "/" in eps_label(grid[-1]):
             axis.set_xticks(grid, [*map(eps_label, grid)], rotation=45)
@@ -124,17 +153,9 @@ def bracket_band(axis: Any, eps: Any, proved: Any, unbroken: Any, colour: str) -
     return axis.plot(eps, proved, ".--", color=colour, linewidth=1)[0]
 
 
-def _worst_case(axis: Any, points: pd.DataFrame, place: int) -> Any:
-    """In black, as in the other panels, where colours stand for attacks."""
-    style = {"marker": MARKERS[place % len(MARKERS)], "linestyle": ("-", "--", ":")[place % 3], "fillstyle": "none"}
-    return axis.plot(points.index, points["accuracy"], color="black", linewidth=0.8, markersize=5, **style)[0]
-
-
-def _curve(axis: Any, points: pd.DataFrame, place: int, bold: bool) -> Any:
-    colour = "black" if bold else f"C{place}"
-    style: dict[str, Any] = {"linewidth": 1, "marker": MARKERS[place % len(MARKERS)]}
-    style |= {"linewidth": 2.2, "zorder": 1.5, "marker": "."} if bold else {}
-    (line,) = axis.plot(points.index, points["accuracy"], color=colour, markersize=3, **style)
+def _curve(axis: Any, points: pd.DataFrame, model: str, marker: str, width: float = 1.0) -> Any:
+    colour = colour_of(model)
+    (line,) = axis.plot(points.index, points["accuracy"], color=colour, marker=marker, markersize=3, linewidth=width)
     if len(points) == 1:
         axis.vlines(points.index, points["ci_low"], points["ci_high"], color=colour, alpha=0.5)
     axis.fill_between(points.index, points["ci_low"], points["ci_high"], color=colour, alpha=0.15, linewidth=0)
@@ -175,3 +196,9 @@ def embedding_picture(budget: Budget, class_names: Sequence[str], embedding: str
         side.set_title(f"{len(budget.sets)} compound sets", loc="left")
         side.axis("off")
         return rendered(figure)
+
+
+def as_picture(image: Tensor) -> np.ndarray:
+    pixels = image.float().movedim(0, -1).numpy()
+    pixels = pixels if pixels.shape[2] == 3 else pixels[..., 0]
+    return pixels if 0 <= pixels.min() <= pixels.max() <= 1 else (pixels - pixels.min()) / (np.ptp(pixels) or 1)

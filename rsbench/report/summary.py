@@ -1,7 +1,9 @@
 """The one table that ends ``rsbench run`` and opens its report; and any result as JSON."""
 
 import json
+import textwrap
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,19 +11,19 @@ import pandas as pd
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.masking.evidence import CONVENTIONAL
+from rsbench.report.audit import verdict_sentence
 from rsbench.report.layout import bracket_column, by_eps, eps_title, over_seeds
 from rsbench.report.results import Results
-from rsbench.report.tables import NORM_NAMES, bullets, eps_label
+from rsbench.report.tables import NORM_NAMES, WIDTH, bullets, eps_label
 from rsbench.report.uncertainty_text import headline
 
-_MOST_EPS = 7
+_MOST_EPS, _MOST_LINES, _OTHER_LINES = 7, 32, 6  # a run also logs a few lines
+_URGENT = ("UNFINISHED", "is left out", "collapsed", "may be far lower", "probably lower", "NaN", "the claim of")
 _OF_EACH_SAMPLE = ("samples", "classes", "rows", "scores")
 
 
-def summary(
-    accuracy: pd.DataFrame, clean: pd.DataFrame, verdicts: pd.DataFrame, ood: pd.DataFrame
-) -> tuple[str, pd.DataFrame]:
-    """(its caption, a row of texts for each model). The last two tables may be empty."""
+def summary(accuracy: pd.DataFrame, clean: pd.DataFrame, ood: pd.DataFrame) -> tuple[str, pd.DataFrame]:
+    """(its caption, a row of texts for each model). The last table may be empty."""
     first, top = accuracy.iloc[0], accuracy["eps"].max()
     table = by_eps(accuracy[accuracy["attack"] == WORST_CASE], ["model"], "accuracy")
     table = table.iloc[:, np.unique(np.linspace(0, table.shape[1] - 1, _MOST_EPS).round().astype(int))]
@@ -32,8 +34,6 @@ def summary(
     if len(usual) and top:
         table["PGD alone"] = over_seeds(usual.groupby(["model", "seed"])[["accuracy"]].max(), ["model"], "accuracy")
         caption += f" PGD alone is the higher of pgd and pgd-own at {eps_label(top)}."
-    if len(verdicts):
-        table["Audit"] = verdicts.groupby("model")["verdict"].agg(lambda words: ", ".join(dict.fromkeys(words)))
     if len(ood):
         each = headline(ood[ood["eps"] == 0]).groupby(["model", "seed"])[["auroc"]].mean()
         table["OoD AUROC"] = over_seeds(each, ["model"], "auroc")
@@ -47,17 +47,36 @@ def summary(
     return caption, table.fillna("")
 
 
-def run_printout(result: Results, where: str) -> str:
-    """Each attack's row, each verdict that calls for attention, and last the summary."""
-    audit, scores, none = result.audit, result.uncertainty, pd.DataFrame()
-    caption, table = summary(
-        result.accuracy, result.clean, audit.verdicts if audit else none, scores.ood if scores else none
+def run_printout(result: Results, folder: Path, is_verbose: bool) -> str:
+    """The summary, what needs attention as far as it fits, and where the report is."""
+    audit, scores = result.audit, result.uncertainty
+    caption, table = summary(result.accuracy, result.clean, scores.ood if scores else pd.DataFrame())
+    shown = f"{textwrap.fill(caption, WIDTH)}\n\n{table.rename_axis(index=None, columns=None).to_string()}"
+    where = f"The report is {folder / 'report.html'}, and the CSV files are beside it."
+    if is_verbose:
+        return "\n\n".join([*(str(part) for part in (result, scores, audit) if part), shown, where])
+    items, lines = bullets(_in_order_of_need(result)), list[str]()
+    room = _MOST_LINES - shown.count("\n") - _OTHER_LINES
+    while items and (not lines or room > items[0].count("\n")):
+        room -= items[0].count("\n") + 1
+        lines.append(items.pop(0))
+    more = f"--verbose prints every table{f', and {len(items)} more notes' if items else ''}."
+    return "\n\n".join(
+        filter(None, [shown, "\n".join(["Needs attention:", *lines] if lines else []), f"{more}\n{where}"])
     )
-    others = [note for part in (audit, scores) if part for note in part.notes if note not in result.notes]
-    more = "'rsbench audit' and 'rsbench uncertainty' print their own tables, from the stored work."
-    parts = [str(result), *filter(None, [audit and audit.briefly(), "\n".join(bullets(others))]), f"{where}. {more}"]
-    shown = table.rename_axis(index=None, columns=None).to_string()
-    return "\n\n".join([*parts, "\n".join(line[2:] for line in bullets([caption])[0].splitlines()), shown])
+
+
+def _in_order_of_need(result: Results) -> list[str]:
+    """What makes a figure of the summary wrong or missing comes first, and then the verdicts."""
+    verdicts, sentences = result.audit.verdicts if result.audit else pd.DataFrame(), []
+    notes = [note for part in (result, result.audit, result.uncertainty) if part for note in part.notes]
+    if len(verdicts):
+        gaps = (verdicts["reported_accuracy"] - verdicts["corrected_accuracy"]).fillna(1)
+        rows = verdicts.loc[gaps.sort_values(ascending=False, kind="stable").index].query("verdict != 'no-evidence'")
+        sentences = [f"{row.model}: {verdict_sentence(row)}" for row in rows.drop_duplicates("model").itertuples()]
+        notes = [note for note in notes if "overstates its robustness" not in note]  # as a verdict says
+    urgent = [note for note in notes if any(words in note for words in _URGENT)]
+    return [*urgent, *sentences, *notes]
 
 
 def as_json(result: Any) -> str:

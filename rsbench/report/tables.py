@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -30,15 +30,18 @@ def attack_order(name: str) -> int:
     return list(ATTACKS).index(name) if name in ATTACKS else len(ATTACKS) + (name == WORST_CASE)
 
 
-def bullets(notes: Sequence[str]) -> list[str]:
+def joined_notes(notes: Sequence[str], called: Callable[[str], str] = str) -> list[str]:
     """A sentence that is said of several models, as ``name: sentence``, is given once."""
     said: dict[str, list[str]] = {}
     for note in dict.fromkeys(notes):
         who, colon, sentence = note.partition(": ")
-        is_named = colon and " " not in who
-        said.setdefault(sentence if is_named else note, []).extend([who] if is_named else [])
-    lines = (f"{', '.join(names)}: {sentence}" if names else sentence for sentence, names in said.items())
-    return [textwrap.fill(line, WIDTH, initial_indent="- ", subsequent_indent="  ") for line in lines]
+        is_named = colon and " " not in who.replace(", ", "")
+        said.setdefault(sentence if is_named else note, []).extend(map(called, who.split(", ") if is_named else []))
+    return [f"{', '.join(names)}: {sentence}" if names else sentence for sentence, names in said.items()]
+
+
+def bullets(notes: Sequence[str]) -> list[str]:
+    return [textwrap.fill(line, WIDTH, initial_indent="- ", subsequent_indent="  ") for line in joined_notes(notes)]
 
 
 def eps_label(eps: Any) -> str:

@@ -7,11 +7,12 @@ import numpy as np
 
 from rsbench.report.corruptions import corruption_figure
 from rsbench.report.figures import canvas, panels, png_and_pdf
+from rsbench.report.layout import display_name
 from rsbench.report.tables import NORM_NAMES
 from rsbench.report.uncertainty_text import Uncertainty
 from rsbench.uq import metrics
 from rsbench.uq.record import ScoreRecord
-from rsbench.uq.scores import KNOWN, SIGNED, needing
+from rsbench.uq.scores import KNOWN, SCORES, SIGNED, needing
 from rsbench.uq.scores.base import GRADIENT
 
 _COLUMNS = 4
@@ -44,7 +45,7 @@ def _panels(
         entries: dict[str, Any] = {}
         for axis, found in zip(axes, firsts, strict=False):
             draw(axis, found)
-            axis.set(title=found.model, xlabel=x)
+            axis.set(title=display_name(found.model), xlabel=x)
             entries |= {line.get_gid(): line for line in axis.lines if line.get_gid()}
         if entries:
             labels = sorted(entries, key=lambda label: KNOWN.index(label) if label in KNOWN else len(KNOWN))
@@ -54,11 +55,14 @@ def _panels(
         return png_and_pdf(figure, f"uncertainty_{name}")
 
 
-def _colour(score: str) -> str:
+def _colour(score: str) -> Any:
     """The same in every figure. A user's score has one of ten further colours, by its name."""
     others = ("teal", "gold", "navy", "lime", "maroon", "indigo", "tan", "magenta", "darkgreen", "salmon")
-    known = [*(f"C{k}" for k in range(10)), "black"]
-    return known[KNOWN.index(score)] if score in KNOWN[: len(known)] else others[sum(score.encode()) % len(others)]
+    from matplotlib import colormaps
+
+    known = [*colormaps["tab20"](range(0, 20, 2)), *colormaps["tab20"](range(1, 20, 2))]
+    order = sorted(KNOWN, key=lambda name: name in SCORES and not SCORES[name].is_default)
+    return known[order.index(score)] if score in order[: len(known)] else others[sum(score.encode()) % len(others)]
 
 
 def _line(axis: Any, x: Any, y: Any, score: str, dash: int = 0) -> None:
@@ -124,7 +128,9 @@ def _histograms(firsts: Sequence[ScoreRecord], title: str) -> dict[str, bytes]:
         grid = figure.add_gridspec(rows, columns, hspace=0.65, wspace=0.1, **margins)
         for row, found in enumerate(firsts):
             for column, score in enumerate(found.names):
-                axis = figure.add_subplot(grid[row, column], yticks=[], ylabel="" if column else found.model)
+                axis = figure.add_subplot(
+                    grid[row, column], yticks=[], ylabel="" if column else display_name(found.model)
+                )
                 groups = [found.scores[:, column], *(outside[:, 0, column] for outside in found.ood.values())]
                 steps = _histogram(axis, score, groups)
         figure.legend(steps, ["test samples", *firsts[0].ood], loc="lower center", ncols=_COLUMNS)

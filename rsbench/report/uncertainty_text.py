@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,12 @@ NO_VALIDATION = (
     "thresholds and conformal sets are skipped. They need a validation split that the model has not trained on: "
     "x_val and y_val, a val/ folder beside test/, or --validation."
 )
+_OF_VACUITY = {
+    "sound": "warns of its errors",
+    "suppressed": "is too high even for right answers",
+    "ranking-failed": "does not warn of its errors",
+    "inconclusive": "could not be judged",
+}
 _PROBE_WINS = 0.1
 _DEVIATIONS = 3
 _FEW_ERRORS = 20
@@ -132,11 +139,16 @@ def printout(result: Uncertainty) -> str:
         parts.append(printed(made))
     if len(result.long_tail):
         parts.append(printed(uncertainty_table(result.long_tail)))
-    verdicts = [
-        f"{row.model} (seed {row.seed}) is {row.verdict}. {row.explanation}" for row in result.evidence.itertuples()
-    ]
+    verdicts = [evidence_sentence(f"{row.model} (seed {row.seed})", row) for row in result.evidence.itertuples()]
     chosen = ["Tables by ε show one score, fixed beforehand by --headline-score. The CSV files have them all."]
     return "\n\n".join([*filter(None, parts), "\n".join(bullets([*chosen, *verdicts, *result.notes]))])
+
+
+def evidence_sentence(name: str, row: Any) -> str:
+    return (
+        f"On clean samples, the vacuity of {name}, which is its lack of evidence, {_OF_VACUITY[row.verdict]}. "
+        f"{row.explanation}"
+    )
 
 
 def _ordered(scores: pd.Index) -> list[str]:

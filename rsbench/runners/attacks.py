@@ -98,6 +98,9 @@ class AttackRunner:
         def predict() -> tuple[Card, dict[str, Tensor]]:
             log_probs, excess = self.deployed.answers(self.pixels(self.for_clean_pass(shard.split))[0], is_clean=True)
             found = {"predictions": decide(log_probs)} | ({"rejected": excess > 0} if self.model.abstains else {})
+            found |= (
+                {"confidence": log_probs.amax(1).exp().round(decimals=3)} if shard.number == 0 else {}
+            )  # for the report
             return {"nan_outputs": int(log_probs.isnan().any(1).sum())}, found
 
         return self.store.get_or_put(f"{keys.RESULTS}/{self.subject(shard)}", keys.CLEAN, predict)
@@ -191,9 +194,8 @@ class AttackRunner:
         card = {name: value + (spent.card[name] if spent else 0) for name, value in result.cost.items()}
         card |= {"flags": flags, "device": x.device.type, "batch_size": self.workspace.batcher.size_for(x)}
         found = card, rows, result.broken, result.judge.witnesses[:, 0]
-        self.file(
-            shard, so_far if stop else about, *found, keeps_all=bool(stop or spent), targets=attack.goal.target_classes
-        )
+        more = {"answers": result.judge.answers.cpu(), "targets": attack.goal.target_classes}
+        self.file(shard, so_far if stop else about, *found, keeps_all=bool(stop or spent), **more)
         if stop:
             raise stop
         for namespace in namespaces:
@@ -217,6 +219,7 @@ class AttackRunner:
         points: Tensor,
         keeps_all: bool = False,
         targets: Tensor | None = None,
+        answers: Tensor | None = None,
     ) -> None:
         """Enter ``broken`` [rows, E] in the ledger, with the point at each row's smallest ε. ``about`` decides the key.
 
@@ -241,6 +244,7 @@ class AttackRunner:
         witnesses |= {name: part[kept] for name, part in (sizes | aims).items()}
         shown = shard.split[rows[kept[: FEW_WITNESSES * (shard.number == 0)]].numpy()]
         witnesses |= {"clean": as_pixels(shown.images()), "labels": shown.labels} if shown else {}  # for the report
+        witnesses |= {"answers": answers[kept[: len(shown)]].round(decimals=3)} if shown and answers is not None else {}
         self.store.put(self._namespace(keys.WITNESSES, shard), key, about | {"complete": everything}, witnesses)
         tensors = {"rows": rows, "broken": broken} | sizes | aims
         entry = self.store.put(self._namespace(keys.RESULTS, shard), key, about | card, tensors)

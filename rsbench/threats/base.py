@@ -27,6 +27,8 @@ class Threat(ABC):
 
     symbol: ClassVar[str]
     """Its name in tables and figures."""
+    allows: ClassVar[str] = "make a change of size {}"
+    """What an attacker may do at some ε, in words."""
     default_grid: ClassVar[str]
     default_eps: ClassVar[str]
     """Of the audit."""

@@ -14,6 +14,7 @@ _KNEE = 0.1  # of a feature's range: the penalty log(_KNEE + change) is nearly f
 
 class L0(PixelThreat):
     symbol, order = "L0", 0
+    allows = "change up to {} pixels or features"
     default_grid, default_eps = "0:10", "10"
     meaning = "In L0, ε is a count of pixels, or of a table's features; usual values are 1 to 50 pixels"
 

@@ -20,6 +20,7 @@ _LARGEST_SWAP = 0.5  # of the changed features, in one query of the black-box se
 @dataclass(frozen=True)
 class L1(Ball):
     symbol, order = "L1", 1
+    allows = "make changes that add up to at most {}"
     default_grid, default_eps = "0:10", "10"
 
     direction: Tensor | None = None

@@ -14,6 +14,7 @@ _TILES = 5
 
 class L2(Ball):
     symbol, order = "L2", 2
+    allows = "make a change of length up to {}"
     default_grid, default_eps = "0:0.5", "0.5"
     training_eps = {"grey": 1.0, "colour": 0.5, "table": 0.1}  # noqa: RUF012
 

@@ -11,6 +11,7 @@ from rsbench.threats.base import Ball, per_sample, random_signs, random_window
 
 class Linf(Ball):
     symbol, order = "L∞", math.inf
+    allows = "change each value by up to {}"
     default_grid, default_eps = "0:0.05", "8/255"
     training_eps = {"grey": 0.1, "colour": 8 / 255, "table": 0.05}  # noqa: RUF012
 

@@ -20,6 +20,7 @@ _MOVES = 0.4  # of the queries of the black-box search
 @dataclass(frozen=True)
 class Patch(PixelThreat):
     symbol = "patch"
+    allows = "replace a square of side {}"
     default_grid, default_eps = "0:5", "5"
     meaning = "For a patch, ε is its side in pixels; usual values are 2 to 8 of 32, or 16 to 50 of 224"
 

@@ -19,6 +19,7 @@ _STRETCH = 1.5  # a third of the draws of each parameter are at its limits, wher
 
 class Spatial(Threat):
     symbol, default_grid, default_eps = "spatial", "0:30", "30"
+    allows = "turn the image by up to {} degrees and shift it"
 
     @classmethod
     def why_unsupported(cls, eps: float, shape: tuple[int, ...], kind: Kind, domain: Domain) -> str:

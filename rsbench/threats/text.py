@@ -126,6 +126,7 @@ class TextThreat(Threat):
 
 class Words(TextThreat):
     symbol = "words"
+    allows = "replace up to {} words by synonyms"
 
     @staticmethod
     def variants(word: str, lexicon: Lexicon) -> Iterable[str]:
@@ -136,6 +137,7 @@ class Typos(TextThreat):
     """A letter is swapped with the next, dropped, inserted, or replaced by a neighbouring key (Pruthi et al. 2019)."""
 
     symbol = "typos"
+    allows = "make up to {} typos"
 
     @staticmethod
     def variants(word: str, lexicon: Lexicon) -> Iterable[str]:

@@ -1,26 +1,38 @@
-"""The report's sections on accuracy: verdicts, curves, the comparison and adversarial examples."""
+"""The report's sections on accuracy: verdicts, curves, the comparison and proofs."""
 
-import io
 from collections.abc import Iterator
 
 import pandas as pd
-import torch
-from PIL import Image
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.core.intervals import wilson
 from rsbench.report import figures
-from rsbench.report.audit import result_sentence
+from rsbench.report.audit import verdict_sentence
 from rsbench.report.certified import brackets
-from rsbench.report.layout import Callout, Cell, Picture, Section, Table, bracket_column, by_eps, cells, eps_title
+from rsbench.report.layout import (
+    Callout,
+    Cell,
+    Picture,
+    Section,
+    Table,
+    bracket_column,
+    by_eps,
+    cells,
+    display_name,
+    eps_title,
+)
 from rsbench.report.long_tail import accuracy_table
-from rsbench.report.paper.data import Example, ReportData
+from rsbench.report.paper.data import ReportData
 from rsbench.report.paper.pairs import LEVEL
 from rsbench.report.results import outcome_shares
 from rsbench.report.tables import NORM_NAMES, attack_order, eps_label
 from rsbench.report.targeted import SUCCESS_RATES, success_rates
 
-_SHOWN_SIDE = 96  # pixels
+_CURVES = {
+    "accuracy": "Accuracy against ε, in the worst case and under the usual attack. A gap between them is robustness "
+    "that the usual attack would claim falsely.",
+    "attacks": "The same with every attack.",
+}
 _SEVERITY = ("masked", "weak-attack", "inconclusive", "no-evidence")
 
 
@@ -33,10 +45,9 @@ def verdicts(data: ReportData) -> Iterator[Section]:
     findings, rows = [], []
     table = table.assign(severity=table["verdict"].map(_SEVERITY.index)).sort_values(["severity", "model", "seed"])
     for row in table.itertuples():
-        lines = [*([result_sentence(row)] if pd.notna(row.reported_accuracy) else []), row.explanation, row.remedy]
+        lines = [verdict_sentence(row), row.explanation, row.remedy]
         name, shown = row.model + (f", seed {row.seed}" if table["seed"].nunique() > 1 else ""), ["", "", ""]
-        if row.verdict != "no-evidence":
-            findings.append(Callout(name, row.verdict, lines))
+        findings.append(Callout(name, row.verdict, lines[:1] if row.verdict == "no-evidence" else lines))
         if pd.notna(row.reported_accuracy):
             low, high = wilson(round(row.corrected_accuracy * row.n), row.n)
             shown = [
@@ -49,23 +60,34 @@ def verdicts(data: ReportData) -> Iterator[Section]:
     header = ["Model", "Verdict", "Cause", "ε", "PGD", "Corrected", "95% interval"]
     caption = f"The audit on {table['n'].max()} samples, at the ε where PGD is most wrong. Accuracies are in %."
     intro = (
-        "Can the accuracy that PGD reports be believed? An attack bounds robust accuracy from above, and proves none."
+        "Can the accuracy that PGD reports be believed? Each verdict is about that figure, and is no grade of the "
+        "model: a model with an honest 0% passes. Gradients are called masked if they are zero or misleading, so that "
+        "PGD fails on a model that is not robust."
     )
-    yield Section("Verdicts", [intro], findings, [Table("audit", caption, header, rows, 3)], notes=data.notes("audit"))
+    yield Section(
+        "Verdicts",
+        [intro],
+        findings,
+        [Table("audit", caption, header, rows, 3, folded=True)],
+        notes=data.notes("audit"),
+    )
 
 
 def curves(data: ReportData) -> Iterator[Section]:
     accuracy, pictures = data.table("accuracy"), []
     if not accuracy.empty:
         drawn = {f"figures/{name}": content for name, content in data.sources[0].figures.items()}
-        if len(data.sources) > 1:
+        if len(data.sources) > 1 or any(shown != display_name(name) for name, shown in data.names.items()):
             drawn = figures.accuracy_curves(accuracy, data.table("clean"))
-        if "figures/accuracy.png" in drawn:
-            caption = "Accuracy against ε. The worst case counts a sample as right only if no attack broke it."
-            pictures.append(Picture("accuracy", caption, drawn["figures/accuracy.png"], drawn["figures/accuracy.pdf"]))
+        for name, caption in _CURVES.items():
+            if f"figures/{name}.png" in drawn:
+                content = drawn[f"figures/{name}.png"], drawn[f"figures/{name}.pdf"]
+                pictures.append(Picture(name, caption, *content, folded=bool(pictures)))
     audits = data.pictures({"audit": "What the audit saw: both accuracies, the gradients, and the loss on a path."})
     if pictures := pictures + [picture._replace(folded=bool(pictures)) for picture in audits]:
-        yield Section("Curves", pictures=pictures)
+        words = "pgd follows the cross-entropy, and pgd-own the loss that the model was trained with."
+        has_own = len(accuracy) and (accuracy["attack"] == "pgd-own").any()
+        yield Section("Curves", [words] if has_own else [], pictures=pictures)
 
 
 def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
@@ -117,7 +139,8 @@ def comparison(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
         tables.append(accuracy_table(tail))
     unfair = pairs[pairs["note"] != ""].drop_duplicates(["model", "other"])
     spared = [f"{row.model} is not ranked above {row.other}: {row.note}." for row in unfair.itertuples()]
-    yield Section("Comparison", tables=tables, notes=[*spared, *data.notes("attack")])
+    words = "A paired test compares two models sample by sample, and says whether their difference could be chance."
+    yield Section("Comparison", [words] if len(pairs) else [], tables=tables, notes=[*spared, *data.notes("attack")])
 
 
 def certified(data: ReportData) -> Iterator[Section]:
@@ -125,41 +148,5 @@ def certified(data: ReportData) -> Iterator[Section]:
         caption, table = brackets(counts)
         pictures = data.pictures({"certified": "The true robust accuracy of these samples lies within each band."})
         tables = [Table("certified", caption, ["Model", *table], cells(table))]
-        yield Section("Proofs", tables=tables, pictures=pictures, notes=data.notes("certify"))
-
-
-def examples(data: ReportData) -> Iterator[Section]:
-    found = [one for source in data.sources for one in source.examples]
-    if rows := [
-        [*map(Cell, (data.called(one.model), one.label, one.attack, one.changes, eps_label(one.eps)))]
-        for one in found
-        if one.changes
-    ]:
-        header = ["Model", "True class", "Attack", "Changes", "ε"]
-        caption = "Test samples that the model gets wrong after these changes."
-        yield Section("Adversarial examples", tables=[Table("examples", caption, header, rows, labels=4)])
-        return
-    pictures = [
-        Picture(
-            f"example_{k}",
-            f"{data.called(one.model)}: a {one.label}, broken by {one.attack} at ε = {eps_label(one.eps)}",
-            _strip(one),
-        )
-        for k, one in enumerate(found)
-        if one.clean.ndim == 3
-    ]
-    if pictures:
-        words = (
-            "Each shows a test image, the change stretched to the full range, and the image that the model gets wrong."
-        )
-        yield Section("Adversarial examples", [words], pictures=pictures)
-
-
-def _strip(example: Example) -> bytes:
-    change = example.attacked - example.clean
-    parts = [example.clean, 0.5 + change / (2 * change.abs().max()).clamp_min(1e-12), example.attacked]
-    pixels = (torch.cat(parts, dim=2) * 255).round().byte()
-    image = Image.fromarray((pixels[:3].permute(1, 2, 0) if len(pixels) >= 3 else pixels[0]).numpy())
-    size = round(image.width * _SHOWN_SIDE / image.height), _SHOWN_SIDE
-    image.resize(size, Image.Resampling.NEAREST).save(stream := io.BytesIO(), "png")
-    return stream.getvalue()
+        words = "A proof shows that no change within ε makes the model wrong, so it bounds robust accuracy from below."
+        yield Section("Proofs", [words], tables=tables, pictures=pictures, notes=data.notes("certify"))

@@ -12,7 +12,7 @@ from rsbench.report.corruptions import corruption_tables
 from rsbench.report.layout import Cell, Section, Table, by_eps, cells, eps_title, over_seeds
 from rsbench.report.long_tail import uncertainty_table
 from rsbench.report.paper.data import ReportData
-from rsbench.report.uncertainty_text import headline
+from rsbench.report.uncertainty_text import evidence_sentence, headline
 
 _LISTED_SETS = 30
 _CALIBRATION = {
@@ -23,6 +23,13 @@ _CALIBRATION = {
     "coverage:probability": "Coverage",
     "set_size:probability": "Set size",
 }
+_ON_UNCERTAINTY = (
+    "An uncertainty score is a number that is high when the model is unsure, such as the entropy of its probabilities. "
+    "An answer is accepted if its score is below a threshold, which is set on validation samples.",
+    "ECE is the mean gap between a model's confidence and its accuracy. NLL and Brier are two errors of its "
+    "probabilities. For all three, lower is better. A conformal set is a list of classes that should hold the true "
+    "one; coverage is how often it does.",
+)
 _BY_EPS = {
     "errors": ("error_auroc", "AUROC in % for telling wrong answers from right, when the attacker changes no answer"),
     "rejection": ("wrong_accepted", "Test samples that are wrong and accepted, in %, when the attacker aims at that"),
@@ -46,7 +53,11 @@ def focal_sets(data: ReportData) -> Iterator[Section]:
             caption = f"{data.whose(source.name)}The best {len(rows)} of {len(sets)} compound sets."
             tables.append(Table(f"focal_sets_{place}", caption, ["Classes", "Overlap", "Confusion"], rows, 1, True))
     if tables:
-        yield Section("Focal sets", tables=tables, pictures=data.pictures({"focal_sets": "The chosen sets."}))
+        words = (
+            "A random-set model puts belief on sets of classes, such as cat or dog, which are called focal sets. "
+            "They are chosen by how far their classes overlap in a network's features, and by how often it confuses them."
+        )
+        yield Section("Focal sets", [words], tables=tables, pictures=data.pictures({"focal_sets": "The chosen sets."}))
 
 
 def uncertainty(data: ReportData) -> Iterator[Section]:
@@ -70,9 +81,9 @@ def uncertainty(data: ReportData) -> Iterator[Section]:
             tables += _by_score(name, words, rows.assign(score=rows["metric"].str.partition(":")[2]), "value")
     tables += corruption_tables(corruptions) if len(corruptions := data.table("corruptions")) else []
     tables += [uncertainty_table(tail)] if len(tail := data.table("uncertainty/long_tail")) else []
-    evidence = [f"{row.model} is {row.verdict}. {row.explanation}" for row in data.table("evidence").itertuples()]
+    evidence = [evidence_sentence(row.model, row) for row in data.table("evidence").itertuples()]
     notes = [*evidence, *data.notes("uncertainty")]
-    yield Section("Uncertainty", tables=tables, pictures=data.pictures(_FIGURES), notes=notes)
+    yield Section("Uncertainty", _ON_UNCERTAINTY, tables=tables, pictures=data.pictures(_FIGURES), notes=notes)
 
 
 def _detection(clean: pd.DataFrame) -> Table:
@@ -105,7 +116,7 @@ def cost(data: ReportData) -> Iterator[Section]:
             forwards, backwards, seconds = own[["forwards", "backwards", "seconds"]].sum()
             rows.append([*map(Cell, (stage, model, f"{forwards:,.0f}", f"{backwards:,.0f}", f"{seconds:,.1f}"))])
     if rows:
-        caption = "Passes of one sample, and wall time, over all seeds. The audit counts the attacks that it shares."
+        caption = "Passes of one sample through the model, and seconds. The audit counts the attacks that it shares."
         yield Section(
             "Cost", tables=[Table("cost", caption, ["Stage", "Model", "Forward", "Backward", "Seconds"], rows, 2)]
         )

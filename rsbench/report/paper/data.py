@@ -1,5 +1,6 @@
 """All that a report is made from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from rsbench.report.layout import Picture
+from rsbench.report.tables import joined_notes
 
 
 class Example(NamedTuple):
@@ -20,6 +22,10 @@ class Example(NamedTuple):
     attacked: Tensor
     changes: str = ""
     """Of a table's row, the cells that differ; of a text, the text with its changes marked."""
+    answer: str = ""
+    """The wrong one. The attacks on uncertainty and the proofs do not record theirs."""
+    confidence: tuple[float, float] = (math.nan, math.nan)
+    """The probabilities of the clean and of the wrong answer."""
 
 
 @dataclass
@@ -67,10 +73,11 @@ class ReportData:
         return f"{name}: " if len(self.sources) > 1 else ""
 
     def notes(self, stage: str) -> list[str]:
+        """Each sentence once, after the display names of the models that it is said of."""
         return [
             self.whose(source.name) + note
             for source in self.sources
-            for note in source.stages.get(stage, {}).get("notes", ())
+            for note in joined_notes(source.stages.get(stage, {}).get("notes", ()), self.called)
         ]
 
     def pictures(self, captions: dict[str, str]) -> list[Picture]:

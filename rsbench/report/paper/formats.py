@@ -13,6 +13,8 @@ from rsbench.report.latex import latex, latex_table
 from rsbench.report.layout import Section
 from rsbench.report.paper import accuracy, background, elements, overview
 from rsbench.report.paper.data import ReportData
+from rsbench.report.paper.examples import examples
+from rsbench.report.paper.findings import findings
 from rsbench.report.paper.pairs import COLUMNS, paired_tests
 from rsbench.report.tables import NORM_NAMES, as_text, csv_bytes
 
@@ -58,6 +60,7 @@ def _sections(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
             *background.provenance(data),
         )
         return
+    yield from findings(data)
     yield from overview.summary_section(data)
     yield from accuracy.verdicts(data)
     yield from accuracy.curves(data)
@@ -65,7 +68,7 @@ def _sections(data: ReportData, pairs: pd.DataFrame) -> Iterator[Section]:
     yield from accuracy.certified(data)
     yield from background.focal_sets(data)
     yield from background.uncertainty(data)
-    yield from accuracy.examples(data)
+    yield from examples(data)
     yield from background.cost(data)
     yield from background.provenance(data)
 

@@ -1,12 +1,14 @@
 """``rsbench report``: reading run folders back, and merging those that measured the same thing."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from rsbench.config.sections import Execution
 from rsbench.core.digest import digest
@@ -29,7 +31,7 @@ _TABLES = (
     *("long_tail", "uncertainty/long_tail", "referral", "classes"),
 )
 _SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
-_EXAMPLES = 3  # of each model
+_EXAMPLES = 2  # of each model
 
 
 def write_report(
@@ -100,16 +102,19 @@ def _examples(store: Store, stage: dict[str, Any], classes: pd.DataFrame) -> Ite
         names = classes[classes["model"] == model.name].groupby("label")["class"].first()
         namespace = keys.of_subject(keys.WITNESSES, model.subjects[0], stage["settings"]["norm"], model.seed)
         found: dict[int, list[Example]] = {}
+        before = store.get(f"{keys.RESULTS}/{model.subjects[0]}", keys.CLEAN)
+        sure = before.tensors.get("confidence") if before else None
         for entry in store.entries(namespace):
             columns = (entry.tensors.get(name, ()) for name in ("rows", "levels", "labels", "clean", "points"))
-            for row, level, label, clean, point in zip(*columns, strict=False):
+            answers = entry.tensors.get("answers", torch.full((len(entry.tensors["rows"]), 2), torch.nan)).tolist()
+            for row, level, label, clean, point, (answer, share) in zip(*columns, answers, strict=False):
                 if (eps := entry.card["eps"][level]) in stage["eps"]:
-                    example = Example(
-                        model.name, entry.card["attack"], float(Fraction(eps)), names[int(label)], clean, point
-                    )
-                    found.setdefault(int(row), []).append(example)
+                    about = model.name, entry.card["attack"], float(Fraction(eps)), names[int(label)], clean, point
+                    wrong = names.get(int(answer), f"class {answer:.0f}") if share >= 0 and answer != label else ""
+                    confidence = math.nan if sure is None else float(sure[row]), share
+                    found.setdefault(int(row), []).append(Example(*about, answer=wrong, confidence=confidence))
         for row in sorted(found)[:_EXAMPLES]:
-            example = min(found[row], key=lambda one: (one.eps, one.attack))
+            example = min(found[row], key=lambda one: (not one.answer, one.eps, one.attack))
             yield example._replace(changes=changes_of(example.clean, example.attacked, stage["data"]))
 
 
