@@ -7,7 +7,7 @@ CIFAR10 ?= $(or $(wildcard $(KIT)/cifar10.npz),cifar10)
 # Without .venv: the machine's own Python and PyTorch, and the kit for what they lack.
 ANY_PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,PYTHONPATH=$(CURDIR):$(CURDIR)/$(KIT)/packages $(PYTHON))
 
-.PHONY: demo test test-slow lint install benchmark-gpu gpu-kit
+.PHONY: demo test test-slow lint docs reference install benchmark-gpu gpu-kit
 
 demo: $(INSTALLED)
 	$(BIN)/rsbench run --config examples/demo.toml --out runs/demo
@@ -23,6 +23,14 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples results build/manual
+	$(BIN)/mkdocs build --strict
+
+reference: $(INSTALLED)
+	$(BIN)/python docs/reference.py
 
 benchmark-gpu:
 	OMP_NUM_THREADS=1 $(ANY_PYTHON) -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal -m "not slow" \

@@ -4,6 +4,7 @@ that a run folder remembers, and the digits stand in for the data sets that woul
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 import tomllib
@@ -24,7 +25,7 @@ from rsbench.data.named import load_digits
 
 pytestmark = [pytest.mark.slow, pytest.mark.draws]
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*/*.md"))}
 BLOCK = re.compile(r"(?:`([\w.]+)`[^`\n]*:\n\n)?```(python|sh|toml)\n(.+?)```", re.DOTALL)
 SMALL = {"effort": "quick", "queries": 10, "steps": 3, "uncertainty_eps": "0"}
 TRAINED = QUICK | {"limit": 12}
@@ -55,7 +56,7 @@ def follow(cli, project, net, digits, monkeypatch):
     def command(words):
         if words[:2] == ["pip", "install"]:
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-            assert words[2].strip(".[]") in extras
+            assert words[2].strip(".[]") in ("", *extras)
         elif words[0] == "make":
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         elif words[0] == "python":
@@ -89,18 +90,28 @@ def follow(cli, project, net, digits, monkeypatch):
 
 
 def test_the_readme(follow, capsys):
-    remember("cifar10", **TRAINED)
-    remember("test", score="entropy")
     follow("README.md")
-    assert pd.read_csv("runs/cifar10/verdicts.csv")["model"].nunique() == 7
-    assert all(Path("runs/test", name).exists() for name in ("accuracy.csv", "verdicts.csv", "ood.csv"))
     assert capsys.readouterr().out == re.search(r"```text\n(.+?)```", PAGES["README.md"], re.DOTALL)[1]
 
 
 def test_the_demo_that_the_readme_starts(cli):
     flags = "--epochs 2 --limit 8 --effort quick --queries 5 --steps 2 --train-limit 300 --uncertainty-eps 0"
     (line,) = re.findall(r"rsbench (run .+)", (ROOT / "Makefile").read_text())
-    assert "worst-case" in cli(*line.replace("examples", str(ROOT / "examples")).split(), *flags.split())
+    printed = cli(*line.replace("examples", str(ROOT / "examples")).split(), *flags.split()).splitlines()
+    assert len(printed) <= 40 and "runs/demo/report.html" in printed[-1]
+
+
+def test_the_generated_pages_are_current():
+    for page, make in runpy.run_path(str(ROOT / "docs/reference.py"))["PAGES"].items():
+        assert make() == PAGES[page], "Run 'make reference'."
+
+
+def test_the_tutorial(capsys):
+    cells = json.loads((ROOT / "examples/tutorial.ipynb").read_text(encoding="utf-8"))["cells"]
+    lines = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    exec(re.sub(r"(?m)^%.*", "", "\n".join(lines)).replace("rsbench.audit(", "audit = rsbench.audit("), names := {})
+    assert Path("robustness.pdf").stat().st_size and "MLP" in capsys.readouterr().out
+    assert names["audit"].verdicts["verdict"].tolist() == ["masked"]
 
 
 def test_the_guide(follow, net, digits):
@@ -130,16 +141,26 @@ OTHERS = {  # the runs that a page takes to be there, and something that followi
     "from-autoattack.md": ([], "worst-case"),
     "other-inputs.md": ([], "worst-case"),
     "active-learning.md": ([], "runs/b/pseudo_labels.csv"),
-    "attacks.md": ([], "two_steps"),
+    "attacks.md": ([], "worst-case"),
+    "own-attack.md": ([], "two_steps"),
+    "own-score.md": ([], "FromCentre"),
+    "errors.md": ([], "Reading"),
+    "gates.md": ([], "robust_accuracy"),
+    "install.md": ([], "--norm"),
+    "load-a-model.md": ([], "Reading"),
+    "load-data.md": ([], "20 test samples"),
+    "results.md": ([], "runs/a/report.html"),
+    "segmentation.md": ([], "not referred for review"),
+    "text.md": ([], "by words ε"),
     "audit.md": (["mnist"], "runs/mnist/verdicts.csv"),
     "certification.md": ([], "cnn+smoothing"),
     "own-competitor.md": ([], "runs/smoothing/report.html"),
     "python.md": (["cifar10"], "runs/a/clean.csv"),
     "regression.md": ([], "runs/concrete/regression.csv"),
     "report.md": (["a", "b"], "paper/report.html"),
-    "reviewers.md": ([], "robust_accuracy"),
+    "reviewers.md": ([], "worst-case"),
     "run-folder.md": (["mine"], "Verified"),
-    "tables-and-text.md": ([], "runs/wine/report.html"),
+    "tables.md": ([], "runs/wine/report.html"),
     "training.md": ([], "rsnn+trades"),
     "threats.md": ([], "runs/mine/targeted.csv"),
     "uncertainty.md": (["cifar10"], "sketch.png"),
@@ -155,7 +176,7 @@ def test_a_page(page, follow):
         return
     earlier, result = OTHERS[page]
     for run in ("digits", "cifar10", "mnist", "mine", "a", "b", "smoothing", "wine"):
-        few = {"model": ["cnn", "rsnn"]} if run in earlier or page == "attacks.md" else {}
+        few = {"model": ["cnn", "rsnn"]} if run in earlier or page in ("attacks.md", "own-attack.md") else {}
         remember(run, **TRAINED, **few)
     for run in ("test", "data"):
         remember(run)

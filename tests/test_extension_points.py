@@ -1,4 +1,4 @@
-"""docs/architecture.md adds one thing at each extension point. This does what it says, to a copy of the package."""
+"""docs/extend/architecture.md adds one thing at each extension point. This does what it says, to a copy of the package."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/extend/architecture.md").read_text(encoding="utf-8")
 PROGRAM = """
 import sys
 from rsbench.cli.main import main

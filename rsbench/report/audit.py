@@ -17,7 +17,7 @@ from rsbench.report.tables import CERTIFIED, NORM_NAMES, WIDTH, bullets, csv_byt
 
 TO_TRAIN = "To train a robust version, run:"
 _DIGITS = 10
-_VERDICTS = {
+VERDICTS = {
     "masked": "PGD's figure is too high, because the gradients are masked",
     "weak-attack": "PGD's figure is too high, because PGD is too weak",
     "no-evidence": "PGD's figure holds",
@@ -61,7 +61,7 @@ class Audit:
 
     def _paragraph(self, row: pd.Series) -> Iterator[str]:
         name = row["model"] + (f" (seed {row['seed']})" if self.verdicts["seed"].nunique() > 1 else "")
-        yield f"{name}: {_VERDICTS[row['verdict']]}. Verdict: {row['verdict']}" + (
+        yield f"{name}: {VERDICTS[row['verdict']]}. Verdict: {row['verdict']}" + (
             f" ({row['cause']})" if row["cause"] else ""
         )
         if pd.notna(row["reported_accuracy"]):
@@ -82,9 +82,9 @@ def verdict_sentence(row: Any) -> str:
     """A verdict is about PGD's figure at one ε, and is no grade of the model."""
     cause = f" ({row.cause})" if isinstance(row.cause, str) and row.cause else ""
     if pd.isna(row.reported_accuracy):
-        return f"{_VERDICTS[row.verdict]}{cause}."
+        return f"{VERDICTS[row.verdict]}{cause}."
     figures = f"at ε = {eps_label(row.eps)} it reports {row.reported_accuracy:.1%}, and the truth is at most"
-    return f"{_VERDICTS[row.verdict]}{cause}: {figures} {row.corrected_accuracy:.1%}."
+    return f"{VERDICTS[row.verdict]}{cause}: {figures} {row.corrected_accuracy:.1%}."
 
 
 def result_sentence(row: Any) -> str:

@@ -8,8 +8,9 @@ import numpy as np
 
 from rsbench.core.intervals import wilson
 from rsbench.masking.evidence import Evidence
-from rsbench.report.audit import ModelAudit
+from rsbench.report.audit import VERDICTS, ModelAudit
 from rsbench.report.figures import canvas, png_and_pdf
+from rsbench.report.layout import display_name
 from rsbench.report.tables import NORM_NAMES
 
 _REPORTED, _DEAD = "C1", "C3"
@@ -26,7 +27,9 @@ def audit_figure(findings: Sequence[ModelAudit], grid: Sequence[Fraction], norm:
             assert finding.evidence
             verdict, (left, middle, right) = finding.verdict, row.subplots(1, 3)
             cause = f" ({verdict.cause})" if verdict.cause else ""
-            row.suptitle(f"{name}, seed {finding.seed}: {verdict.word}{cause}", fontweight="bold")
+            row.suptitle(
+                f"{display_name(name)}, seed {finding.seed}: {VERDICTS[verdict.word]}{cause}", fontweight="bold"
+            )
             (_accuracies if len(grid) > 2 else _bars)(left, finding.evidence, grid, norm)
             _gradient_norms(middle, finding.evidence)
             _path(right, finding.evidence)

@@ -1,4 +1,4 @@
-"""Input past the limits of docs/limits.md is refused within seconds."""
+"""Input past the limits of docs/reference/limits.md is refused within seconds."""
 
 import io
 import time

@@ -55,7 +55,7 @@ def focal_sets(data: ReportData) -> Iterator[Section]:
     if tables:
         words = (
             "A random-set model puts belief on sets of classes, such as cat or dog, which are called focal sets. "
-            "They are chosen by how far their classes overlap in a network's features, and by how often it confuses them."
+            "They are chosen by how far their classes overlap in a network's features, and how often it confuses them."
         )
         yield Section("Focal sets", [words], tables=tables, pictures=data.pictures({"focal_sets": "The chosen sets."}))
 

@@ -1,0 +1,74 @@
+# 'make docs' copies the manual, and all that it links to, into build/manual.
+site_name: rsbench
+docs_dir: build/manual
+site_dir: build/site
+strict: true
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+  titles_only: true
+markdown_extensions:
+  - toc:
+      slugify: !!python/name:markdown.extensions.toc.slugify_unicode
+validation:
+  anchors: warn
+  omitted_files: warn
+not_in_nav: /results/
+nav:
+  - Home: README.md
+  - docs/index.md
+  - Start:
+      - docs/start/install.md
+      - docs/start/audit-your-model.md
+      - docs/start/results.md
+      - docs/start/from-autoattack.md
+  - Guides:
+      - docs/guides/load-a-model.md
+      - docs/guides/load-data.md
+      - docs/guides/other-inputs.md
+      - docs/guides/tables.md
+      - docs/guides/text.md
+      - docs/guides/segmentation.md
+      - docs/guides/abstention.md
+      - docs/guides/python.md
+      - docs/guides/threats.md
+      - docs/guides/audit.md
+      - docs/guides/certification.md
+      - docs/guides/uncertainty.md
+      - docs/guides/training.md
+      - docs/guides/regression.md
+      - docs/guides/active-learning.md
+      - docs/guides/report.md
+      - docs/guides/reviewers.md
+      - docs/guides/gates.md
+      - docs/guides/cluster.md
+      - docs/guides/errors.md
+  - Extend:
+      - docs/extend/own-attack.md
+      - docs/extend/own-competitor.md
+      - docs/extend/own-score.md
+      - docs/extend/architecture.md
+  - Reference:
+      - docs/reference/commands.md
+      - docs/reference/settings.md
+      - docs/reference/api.md
+      - docs/reference/run-folder.md
+      - docs/reference/limits.md
+      - docs/reference/glossary.md
+  - Methods:
+      - docs/methods/attacks.md
+      - docs/methods/adaptive.md
+      - docs/methods/masking.md
+      - docs/methods/bounds.md
+      - docs/methods/competitors.md
+      - docs/methods/metrics.md
+  - Evidence:
+      - docs/evidence/benchmarks.md
+      - docs/evidence/strength.md
+      - docs/evidence/masking-audit.md
+      - docs/evidence/cost.md
+      - docs/evidence/studies.md
+  - Project:
+      - CHANGELOG.md
+      - CONTRIBUTING.md
