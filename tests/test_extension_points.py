@@ -1,4 +1,4 @@
-"""docs/extend/architecture.md adds one thing at each extension point. This does what it says, to a copy of the package."""
+"""The page on the architecture adds one thing at each extension point. This does so to a copy of the package."""
 
 import os
 import re

@@ -14,7 +14,7 @@ from rsbench.attacks.registry import ATTACKS
 from rsbench.data.dataset import as_pixels
 from rsbench.data.named import load_digits
 
-STEPPED = [name for name in ATTACKS if name != "fgsm"]  # which asks the model once
+STEPPED = [name for name in ATTACKS if name not in ("fgsm", "greedy")]  # one asks once, and one takes texts
 
 
 class Steps:

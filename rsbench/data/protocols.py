@@ -38,13 +38,22 @@ def without_classes(dataset: Dataset, asked: Sequence[str]) -> Dataset:
     return replace(relabelled(known, (is_known.cumsum() - 1).tolist(), kept), assumes_order=dataset.assumes_order)
 
 
-def with_long_tail(train: Split, class_names: Sequence[str], imbalance: float) -> Split:
-    """Class k of K keeps at most n · imbalance^(−k/(K−1)) samples, where n is the largest class's (Cui et al. 2019)."""
-    counts = torch.bincount(train.labels, minlength=len(class_names)).numpy()
-    most = np.floor(counts.max() * imbalance ** -np.linspace(0, 1, len(counts)) + 1e-9)
-    if (is_empty := np.minimum(most, counts) < 1).any():
+def with_long_tail(train: Split, validation: Split, names: Sequence[str], imbalance: float) -> tuple[Split, Split]:
+    """Class k of K keeps at most n · imbalance^(−k/(K−1)) samples, where n is the largest class's (Cui et al. 2019).
+
+    Validation is thinned too, as a user's would be. It keeps one sample of a class, even so.
+    """
+
+    def most(split: Split) -> np.ndarray:
+        return np.floor(int(split.labels.bincount().max()) * imbalance ** -np.linspace(0, 1, len(names)) + 1e-9)
+
+    def thinned(split: Split) -> Split:
+        return split[np.flatnonzero(split.rank_in_class() < np.maximum(most(split), 1)[split.labels.numpy()])]
+
+    counts = torch.bincount(train.labels, minlength=len(names)).numpy()
+    if (is_empty := np.minimum(most(train), counts) < 1).any():
         raise InputError(
-            f"--imbalance {imbalance:g} leaves no training sample of the class {class_names[is_empty.argmax()]!r}. The "
+            f"--imbalance {imbalance:g} leaves no training sample of the class {names[is_empty.argmax()]!r}. The "
             f"largest class has {counts.max()}, so give at most that, or use more training data."
         )
-    return train[np.flatnonzero(train.rank_in_class() < most[train.labels.numpy()])]
+    return thinned(train), thinned(validation)

@@ -138,7 +138,7 @@ class Given:
         classes = checked_labels(labels, names[1])
         if len(inputs) != len(classes):
             raise InputError(
-                f"{names[0]} has {len(inputs)} samples and {names[1]} {len(classes)}. Pass a label for each."
+                f"{names[0]} has {len(inputs)} samples, and {names[1]} {len(classes)}. Pass a label for each."
             )
         return classes
 

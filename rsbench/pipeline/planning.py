@@ -158,7 +158,9 @@ def execute(command: str, request: Request, cache: Path | None = None) -> Any:
         result = run_here(*plan(Command(command, request, cache=cache)))
     else:
         if request.functions or request.objects:
-            raise InputError("Workers cannot be given a Python function or dict. Name its file, or use one worker.")
+            raise InputError(
+                "Workers take no Python function or dict. Name it as FILE.py:function or a file, or use one worker."
+            )
         context, stages = plan(Command(command, request, "cpu", cache, is_dry=True, most_checked=_CHECKED_WHEN_SPREAD))
         for stage in stages:
             stage.check()

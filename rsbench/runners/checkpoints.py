@@ -89,7 +89,7 @@ class CheckpointCache:
         self.options = CompetitorOptions(settings.option_tables, registry)
         train, self.validation = dataset.for_training(settings.train_limit)
         if settings.imbalance:
-            train = with_long_tail(train, dataset.class_names, settings.imbalance)
+            train, self.validation = with_long_tail(train, self.validation, dataset.class_names, settings.imbalance)
         self.train = with_label_noise(
             train, dataset.n_classes, settings.label_noise, settings.noise_kind, settings.split
         )

@@ -206,7 +206,7 @@ class ThreatGrid:
         return replace(self, eps=tuple(sorted(set(eps))))
 
     def check(self, shape: tuple[int, ...], kind: Kind, domain: Domain) -> None:
-        if self.eps[-1] and self.norm.takes_text != (kind == "text"):
+        if any(self.eps) and self.norm.takes_text != (kind == "text"):
             data = "are texts, so --norm may be words or typos" if kind == "text" else "are no texts"
             raise InputError(f"{self.norm.symbol} does not apply: these samples {data}.")
         for eps in self.eps[::-1]:

@@ -98,8 +98,8 @@ def test_a_saturated_loss_gives_a_plateau_that_the_printout_exposes(net, digits)
 
 def test_the_worst_case_is_monotone_and_the_least_of_all_attacks_for_each_sample(net, digits):
     results = rsbench.evaluate(net, *digits, "0:0.2", queries=50)
-    each = torch.stack([broken_at(results, name) for name in set(ATTACKS) - {"transfer"}])
-    assert set(results.cost["attack"]) == {*ATTACKS, "checks"} - {"transfer"}
+    each = torch.stack([broken_at(results, name) for name in set(ATTACKS) - {"transfer", "greedy"}])
+    assert set(results.cost["attack"]) == {*ATTACKS, "checks"} - {"transfer", "greedy"}
     assert torch.equal(broken_at(results), each.amin(0))
     assert correct(results) == sorted(correct(results), reverse=True)
 
@@ -151,7 +151,7 @@ def test_cost_counts_every_pass_that_the_model_makes(net, digits):
             z.register_hook(lambda gradient: seen.update(backwards=seen["backwards"] + len(gradient)))
         return z
 
-    for name in ATTACKS.keys() - {"transfer"}:
+    for name in ATTACKS.keys() - {"transfer", "greedy"}:
 
         def run(context, name=name):
             seen.update(forwards=0, backwards=0)

@@ -40,11 +40,11 @@ def test_every_setting_has_a_flag_and_a_line_in_the_docs():
     flags = {one.name for name in commands for one in main.main.commands[name].params} - {"files"}
     in_files = {"options", "models", "sbatch", "regress_model", "regress_splits", "regress_options"}
     in_files |= {"certify_eps", "certify_limit"}
-    assert flags - {"out", "config", "forget", "dry_run", "fail_under", "json"} == set(Settings.model_fields) - in_files
-    manual = "".join(
-        (ROOT / "docs" / page).read_text(encoding="utf-8")
-        for page in ("settings.md", "active-learning.md", "certification.md")
+    assert (
+        flags - {"out", "config", "forget", "dry_run", "fail_under", "json", "verbose"}
+        == set(Settings.model_fields) - in_files
     )
+    manual = (ROOT / "docs/reference/commands.md").read_text(encoding="utf-8")
     assert [flag for flag in flags if f"`--{flag.replace('_', '-')}" not in manual] == []
 
 

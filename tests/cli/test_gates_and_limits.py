@@ -89,10 +89,10 @@ def test_the_bar_shows_the_figure_while_it_falls(net, digits, monkeypatch, caplo
     assert figures == sorted(figures, reverse=True) and figures[0] == 98 and 0 <= figures[-1] - correct(results)[0] < 5
 
 
-def test_run_skips_stages_and_ends_with_the_summary(cli):
+def test_run_skips_stages_and_opens_with_the_summary(cli):
     Path("s.toml").write_text("\n".join(f"{key} = {value!r}" for key, value in QUICK.items() if key != "options"))
     flags = ["--config", "s.toml", "--model", "cnn,edl", "--eps", "0,2/255", "--attack", "pgd", "--out", "out"]
-    *_, header, first, second = cli("run", *flags, "--skip", "audit,uncertainty").splitlines()
+    header, first, second = cli("run", *flags, "--skip", "audit,uncertainty").split("\n\n")[1].splitlines()
     assert "ε = 2/255" in header and "PGD alone" in header and [first.split()[0], second.split()[0]] == ["cnn", "edl"]
     assert not Path("out/verdicts.csv").exists() and not Path("out/ood.csv").exists()
     assert "skip" not in json.loads(Path("out/settings.json").read_text())["settings"]

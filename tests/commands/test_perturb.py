@@ -23,7 +23,7 @@ def no_disk(monkeypatch):
     assert not [*Path().iterdir()]
 
 
-@pytest.mark.parametrize("attack", ATTACKS)
+@pytest.mark.parametrize("attack", sorted(ATTACKS.keys() - {"greedy"}))
 def test_every_attack_gives_allowed_points_and_success_is_the_models_own_answer(attack, net, digits):
     x, y = digits
     found = rsbench.perturb(net, x, y, 0.1, attack, surrogate=net, **FEW)

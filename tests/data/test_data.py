@@ -48,7 +48,7 @@ def test_grey_images_need_no_channel_axis():
         ({"x_test": RGB * 1.0, "y_test": LABELS}, "Divide by 255"),
         ({"x_test": RGB * np.nan, "y_test": LABELS}, "NaN"),
         ({"x_test": RGB, "y_test": LABELS.astype(object)}, "never unpickled"),
-        ({"x_test": RGB, "y_test": np.ones((12, 3))}, "multi-label"),
+        ({"x_test": RGB, "y_test": np.ones((12, 3))}, "several labels a sample"),
     ],
 )
 def test_a_bad_npz_is_refused_with_its_cause(arrays, cause):

@@ -157,7 +157,7 @@ def test_lopsided_classes_get_their_own_and_a_balanced_accuracy(net, digits):
     assert "balanced worst-case" in " ".join(results.notes)
 
 
-def test_volumes_and_multi_label_targets_are_refused_by_name():
+def test_volumes_and_several_labels_are_named_as_such():
     np.savez("volumes.npz", test_images=np.zeros((4, 8, 8, 8), np.uint8), test_labels=np.arange(4))
     np.savez("chest.npz", test_images=np.zeros((4, 8, 8), np.uint8), test_labels=np.ones((4, 14)))
     for folder in ("scans/a", "stacks/a", "stacks/b"):
@@ -166,7 +166,7 @@ def test_volumes_and_multi_label_targets_are_refused_by_name():
     Image.new("L", (4, 4)).save("stacks/a/1.tif", save_all=True, append_images=[Image.new("L", (4, 4))])
     Image.new("L", (4, 4)).save("stacks/b/1.tif")
     for source in ("volumes.npz", "scans", "stacks", "chest.npz"):
-        with pytest.raises(InputError, match="multi-label" if source == "chest.npz" else "3-D volume"):
+        with pytest.raises(InputError, match="several labels" if source == "chest.npz" else "3-D volume"):
             load_dataset(source, for_training=False).test.images()
 
 

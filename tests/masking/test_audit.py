@@ -209,7 +209,7 @@ def models(project):
 @pytest.mark.draws
 def test_the_command_audits_the_others_when_one_model_fails_and_strict_exits_with_3(cli, models):
     printed = cli("audit", *models, "--model", "models.py:broken,models.py:hot", "--eps", EPS, "--strict", status=3)
-    assert "hot: masked (saturated outputs)" in printed
+    assert "gradients are masked. Verdict: masked (saturated outputs)" in printed
     verdicts, checks = Path("out/verdicts.csv").read_text(), Path("out/checks.csv").read_text()
     assert verdicts.startswith("model,seed,eps,verdict,cause,reported_accuracy,corrected_accuracy")
     assert checks.startswith("model,seed,check,status,value,threshold,detail")

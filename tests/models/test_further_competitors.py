@@ -241,7 +241,7 @@ def test_a_curriculum_with_sgd_resumes_after_any_epoch(monkeypatch):
 
 
 def test_the_worked_example_of_a_users_competitor(cli):
-    page = (Path(__file__).parents[2] / "docs" / "own-competitor.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/extend/own-competitor.md").read_text(encoding="utf-8")
     for name, content in re.findall(r"Save this as `(.+?)`:\n\n```\w+\n(.+?)```", page, re.DOTALL):
         Path(name).write_text(content)
     listing, run = (shlex.split(line)[1:] for line in re.search(r"```sh\n(.+?)```", page, re.DOTALL)[1].splitlines())

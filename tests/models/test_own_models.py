@@ -120,7 +120,7 @@ def test_odd_sizes_work_and_keep_their_order(classes, shape, n, norm):
         (lambda x, y: (x, y + 1), r"\(100, 10\).*\(100, 11\)"),
         (lambda x, y: (x.repeat(1, 3, 1, 1), y), r"\(3, 8, 8\).*\[6, 1, 3, 3\]"),
         (lambda x, y: (x[..., :6], y), r"\(1, 8, 6\).*216"),
-        (lambda x, y: (x, y[:50]), r"\(100, 1, 8, 8\).*\(50,\)"),
+        (lambda x, y: (x, y[:50]), "100 samples, and y 50"),
     ],
 )
 def test_data_that_does_not_fit_is_refused(net, digits, change, cause):

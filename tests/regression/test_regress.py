@@ -14,8 +14,9 @@ from rsbench.attacks.deployed import DeployedModel
 from rsbench.core.compute import Batcher
 from rsbench.core.domain import Domain
 from rsbench.data.regression import load_regression
-from rsbench.regression.attack import Deviation, deviate
+from rsbench.regression.attack import deviate
 from rsbench.regression.competitors import REGRESSORS
+from rsbench.tasks import REGRESSION
 from rsbench.threats import Linf, ThreatGrid
 
 SMALL = {"data": "line.csv", "target": "y", "splits": 1, "epochs": 40, "eps": 0, "steps": 4, "out": "out"}
@@ -50,12 +51,12 @@ def test_every_model_finds_the_noise_in_the_targets_units_and_the_attack_finds_t
 @pytest.mark.parametrize("name", REGRESSORS)
 def test_the_attack_reaches_what_a_dense_search_does(name):
     kind, x, y = REGRESSORS[name], torch.rand(30, 2), torch.randn(30).double()
-    deployed, rows = DeployedModel(kind(2, kind.options_type()).eval(), 1, Batcher(8192)), torch.arange(30)
-    goal, grid = Deviation(deployed, x, y), ThreatGrid(Linf, (Fraction(1, 2),), Domain.of("table"))
+    deployed = DeployedModel(kind(2, kind.options_type()).eval(), 1, Batcher(8192))
+    goal, grid = REGRESSION.goal(deployed, x, y), ThreatGrid(Linf, (Fraction(1, 2),), Domain.of("table"))
     arguments = grid, AttackConfig(20), torch.Generator().manual_seed(0)
-    found = run_attack(Attack("deviate", deviate, goal=goal), deployed, x, rows, *arguments).values[:, 0]
+    found = run_attack(Attack("deviate", deviate, goal=goal), deployed, x, y, *arguments).values[:, 0]
     offsets = torch.cartesian_prod(*2 * [torch.linspace(-0.5, 0.5, 21)])
-    dense = goal.evaluate(deployed, (x + offsets[:, None]).flatten(0, 1), rows.repeat(len(offsets)), (0, 1))
+    dense = goal.evaluate(deployed, (x + offsets[:, None]).flatten(0, 1), y.repeat(len(offsets)), (0, 1))
     ratios = found / dense.view(-1, 30, 2).amax(0)
     assert ratios.mean(0).min() > 0.995 and ratios.max() < 1.02
 

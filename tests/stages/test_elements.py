@@ -182,7 +182,7 @@ def test_several_target_columns_train_a_beta_for_each_label(cli):
     rows = pd.DataFrame(np.random.default_rng(0).random((300, 3)), columns=[*"abc"])
     rows.assign(p=(rows["a"] > 0.5).astype(int), q=rows["b"] > 0.7).to_csv("rows.csv", index=False)
     flags = ["--model", "cnn,edl", "--epochs", 15, "--eps", 0.1, "--attack", "adaptive", "--effort", "quick"]
-    assert "Exact match" in cli("run", "--data", "rows.csv", "--target", "p", "--target", "q", *flags)
+    assert "Exact match" in cli("run", "--verbose", "--data", "rows.csv", "--target", "p", "--target", "q", *flags)
     worst = pd.read_csv("runs/rows/accuracy.csv").query("attack == 'worst-case'")
     assert worst["accuracy"].tolist() == pytest.approx([1, 0.8] * 2, abs=0.08)
     assert rsbench.predict("rows.csv", out="runs/rows")["label"][:2].tolist() == ["p", "q"]

@@ -73,7 +73,7 @@ def test_every_competitor_has_the_scores_of_features_and_the_default_is_unchange
     assert all(offered[name] >= {*NEW} for name in ("cnn", "rsnn", "edl")) and "vim" not in offered["ensemble"]
     assert found.ood.query("score == 'mahalanobis'")["auroc"].min() > 0.7
     assert found.ood.groupby("model")["headline"].first()[["cnn", "edl"]].tolist() == ["entropy", "vacuity"]
-    assert "edl      vacuity" in str(found)
+    assert ["edl", "vacuity"] in (line.split()[:2] for line in str(found).splitlines())
 
 
 class Centre:
@@ -144,6 +144,6 @@ def test_unknown_classes_are_in_no_training_and_a_long_tail_is_reported_by_third
 
 def test_the_classes_thin_out_exponentially():
     train = load_digits().train
-    counts = with_long_tail(train, [*"0123456789"], 100).labels.bincount()
+    counts = with_long_tail(train, train, [*"0123456789"], 100)[0].labels.bincount()
     largest = int(train.labels.bincount().max())
     assert counts[1:].tolist() == [int(largest * 100 ** (-k / 9)) for k in range(1, 10)]

@@ -58,7 +58,8 @@ def verdicts(data: ReportData) -> Iterator[Section]:
         cause = row.cause if isinstance(row.cause, str) else ""
         rows.append([*map(Cell, (name, row.verdict, cause, eps_label(row.eps), *shown))])
     header = ["Model", "Verdict", "Cause", "ε", "PGD", "Corrected", "95% interval"]
-    caption = f"The audit on {table['n'].max()} samples, at the ε where PGD is most wrong. Accuracies are in %."
+    norm = NORM_NAMES[table["norm"].iloc[0]]
+    caption = f"The audit on {table['n'].max()} samples, at the {norm} ε where PGD is most wrong. Accuracies are in %."
     intro = (
         "Can the accuracy that PGD reports be believed? Each verdict is about that figure, and is no grade of the "
         "model: a model with an honest 0% passes. Gradients are called masked if they are zero or misleading, so that "
