@@ -19,7 +19,7 @@ from rsbench.attacks.goals import MISCLASSIFICATION
 from rsbench.attacks.ledger import credited
 from rsbench.attacks.registry import GOALS
 from rsbench.commands.verify_scores import check_scores, check_tables
-from rsbench.config.settings import PASSED_RULE
+from rsbench.config.settings import PASSED_RULE, PASSED_SYNONYMS
 from rsbench.core.classifier import Classifier, margin_against
 from rsbench.core.compute import Batcher, device_of, resolve_device
 from rsbench.core.constraints import Rule
@@ -138,7 +138,8 @@ class _Checker:
         """With the synonyms, or the user's own rule, of which a manifest has only the name."""
         data, domain = self.stage["data"], Domain.from_record(self.stage["data"])
         if named := domain.lexicon:
-            table = None if named.source == WORDNET else self.store.require(keys.SYNONYMS, named.source).card["table"]
+            has_table = named.source not in (WORDNET, PASSED_SYNONYMS)
+            table = self.store.require(keys.SYNONYMS, named.source).card["table"] if has_table else None
             return replace(domain, lexicon=lexicon_of(table, named.keep, Path("data")))
         if not domain.constraint(Rule):
             return domain

@@ -50,7 +50,7 @@ class Settings(AllSections):
         if self.kind != "text":
             return None
         if synonyms is None and self.synonyms == PASSED_SYNONYMS:
-            raise InputError("This run's synonyms were passed from Python. Give them again as --synonyms.")
+            return replace(lexicon_of(None, self.keep, Path()), source=PASSED_SYNONYMS, look_up=_ask_for_synonyms)
         return lexicon_of(self.synonyms if synonyms is None else synonyms, self.keep, Path(self.data_root))
 
     @property
@@ -153,6 +153,10 @@ def check_kind(settings: Settings) -> None:
         )
     if settings.backbone and settings.target:
         check_fits(settings.backbone, kind)
+
+
+def _ask_for_synonyms(word: str) -> list[str]:
+    raise InputError("This run's synonyms were passed from Python. Give them again as --synonyms.")
 
 
 def take_objects(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -70,9 +70,8 @@ def repairs_of(oracle: ModelOracle, x: Tensor) -> list[tuple[list[str], ModelOra
             expected = model.log_probs(model(x, draws)).exp()
         logits = _Repaired(model, Repair(), counted.count, inner)
         oracle.counter.count(2)
-        if counted.count and unless_it_fails(
-            lambda: torch.allclose(inner.log_probs(logits(x, draws)).exp(), expected, atol=1e-3)
-        ):
+        found_logits = unless_it_fails(partial(logits, x, draws)) if counted.count else None
+        if found_logits is not None and torch.allclose(inner.log_probs(found_logits).exp(), expected, atol=1e-3):
             kind = {"squash": counted.count, "inner": inner}
     oracles = []
     for repair in repairs:

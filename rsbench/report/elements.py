@@ -13,20 +13,20 @@ from torch import Tensor
 
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.attacks.repair.repaired import REMEDIES
-from rsbench.core.seeds import make_generator
 from rsbench.dense.attacks import REFERRAL
 from rsbench.dense.goal import WRONG, WRONG_AND_ACCEPTED, Referral
 from rsbench.report.layout import Table, by_eps, cells, eps_title, printed
 from rsbench.report.tables import NORM_NAMES, attack_order, bullets, csv_bytes
 from rsbench.storage.store import Entry
 from rsbench.tasks import ElementTask
+from rsbench.tasks.elements import resamples
 
 NO_THRESHOLD = (
     "Nothing is referred for review, since the threshold needs validation samples: x_val and y_val, a val/ folder, or "
     "validation=(x, y)."
 )
 _COSTS = ("forwards", "backwards", "seconds")
-_RESAMPLES, _REFERRED, _SCORED = 1000, 2, 3
+_REFERRED, _SCORED = 2, 3
 
 
 class ElementRecord(NamedTuple):
@@ -124,15 +124,6 @@ def element_tables(
     return tables
 
 
-def _resamples(count: int) -> Tensor:
-    """[1 + R, n]: how often each sample is drawn in each resample. The first row takes each once."""
-    drawn = torch.randint(count, (_RESAMPLES, count), generator=make_generator("bootstrap"))
-    times = torch.zeros(drawn.shape, dtype=torch.float64).scatter_add_(
-        1, drawn, torch.ones(drawn.shape, dtype=torch.float64)
-    )
-    return torch.cat([torch.ones(1, count, dtype=torch.float64), times])
-
-
 def _estimate(name: str, values: Tensor) -> dict[str, Any]:
     """With its 95% interval over the samples, from the bootstrap."""
     low, high = values[1:].nanquantile(values.new_tensor([0.025, 0.975]), 0).numpy()
@@ -145,8 +136,8 @@ def tabulate_elements(
 ) -> ElementResults:
     accuracy, classes, samples, referral, cost, untested = [], [], [], [], [], dict[str, float]()
     for record in records:
-        who, weights = {"model": record.model, "seed": record.seed}, _resamples(n := len(record.rows))
-        attacks, grid = (sorted({key[part] for key in record.found}) for part in (0, 1))
+        who, weights = {"model": record.model, "seed": record.seed}, resamples(n := len(record.rows))
+        attacks, grid = sorted({name for name, _ in record.found}), sorted({eps for _, eps in record.found})
         shown = [name for name in attacks if name not in ("", REFERRAL.name)]
         for attack, eps in product([*shown, WORST_CASE], grid):
             about, (counts, totals) = (
@@ -154,7 +145,7 @@ def tabulate_elements(
                 record.worst(attack, eps, WRONG),
             )
             row, by_class = {"dataset": dataset} | about | {"n": n}, dict[str, Any]()
-            for name, values in task.of_sums(torch.tensordot(weights, task.summed(counts), 1)).items():
+            for name, values in task.metrics(counts).items():
                 (by_class if ":" in name else row).update(_estimate(name.removeprefix("class:"), values))
             accuracy.append(row)
             labels = range(len(by_class["accuracy"]))
@@ -175,10 +166,16 @@ def tabulate_elements(
             cost.append(who | {"attack": attack} | {name: sum(card[name] for card in cards) for name in _COSTS})
         untested[record.model] = 0.0 if not shown or {"square", "adaptive"} & {*shown} else _unmoved(record, grid[-1])
         notes = [*notes, *(f"{record.model}: {sentence}" for sentence in _sentences(record, shown))]
-    accuracy_table, referral_table, cost_table = map(pd.DataFrame, (accuracy, referral, cost))
     return ElementResults(
-        *(accuracy_table, pd.concat(classes, ignore_index=True), pd.concat(samples, ignore_index=True)),
-        *(referral_table, cost_table, tuple(notes), task.elements, task.figures, untested),
+        pd.DataFrame(accuracy),
+        pd.concat(classes, ignore_index=True),
+        pd.concat(samples, ignore_index=True),
+        pd.DataFrame(referral),
+        pd.DataFrame(cost),
+        tuple(notes),
+        task.elements,
+        task.figures,
+        untested,
     )
 
 

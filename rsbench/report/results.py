@@ -32,6 +32,7 @@ from rsbench.report.tables import (
     with_spread,
 )
 from rsbench.report.targeted import SUCCESS_RATES, success_rates, targeted_table
+from rsbench.tasks import CLASSIFICATION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -250,7 +251,8 @@ def tabulate(
         row = {"model": record.model, "seed": record.seed, "attack": name}
         classes.append(_by_class(row | {"norm": norm}, record, grid, broken))
         balanced = classes[-1].groupby("eps")["accuracy"].mean().round(10).to_numpy()
-        counts = _counts((~broken).sum(0), len(broken)) | {"balanced_accuracy": balanced}
+        correct = CLASSIFICATION.metrics(torch.from_numpy(~broken))["correct"].numpy()
+        counts = _counts(correct, len(broken)) | {"balanced_accuracy": balanced}
         if name == WORST_CASE and (certified := record.certified(grid)) is not None:
             counts[CERTIFIED] = certified
         accuracy.append(pd.DataFrame({"dataset": dataset, **row, "norm": norm, "eps": np.array(grid, float), **counts}))

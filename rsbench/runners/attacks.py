@@ -194,7 +194,7 @@ class AttackRunner:
         card = {name: value + (spent.card[name] if spent else 0) for name, value in result.cost.items()}
         card |= {"flags": flags, "device": x.device.type, "batch_size": self.workspace.batcher.size_for(x)}
         found = card, rows, result.broken, result.judge.witnesses[:, 0]
-        more = {"answers": result.judge.answers.cpu(), "targets": attack.goal.target_classes}
+        more: dict[str, Any] = {"answers": result.judge.answers.cpu(), "targets": attack.goal.target_classes}
         self.file(shard, so_far if stop else about, *found, keeps_all=bool(stop or spent), **more)
         if stop:
             raise stop

@@ -22,6 +22,7 @@ from rsbench.pipeline.stage import EvaluationStage, Stage
 from rsbench.report.element_figures import element_figures
 from rsbench.report.elements import NO_THRESHOLD, ElementRecord, ElementResults, tabulate_elements
 from rsbench.runners.elements import ElementRunner
+from rsbench.storage.store import Entry
 from rsbench.tasks import TASKS, ElementTask
 from rsbench.threats import L2, Linf
 
@@ -85,7 +86,7 @@ class ElementStage(EvaluationStage):
         return [(None, Fraction(0)), *((attack, eps) for eps in self.grid.eps[1:] for attack in attacks)]
 
     def measure(self, runner: Any) -> ElementRecord:
-        model, runs, found = runner.model, self._runs(runner), {}
+        model, runs, found = runner.model, self._runs(runner), dict[Any, list[Entry]]()
         with progress_bar(f"Measuring {model.name}", len(runs) * len(runner.test)) as bar:
             for attack, eps in runs:
                 entries = found[attack.name if attack else "", eps] = []

@@ -15,4 +15,4 @@ class Classification(Task):
 
     def metrics(self, found: Tensor) -> dict[str, Tensor]:
         """``found`` [n, ...] says which samples are right."""
-        return {"accuracy": found.double().mean(0)}
+        return {"correct": found.sum(0)}

@@ -7,8 +7,20 @@ import torch
 from torch import Tensor
 
 from rsbench.attacks.deployed import DeployedModel
+from rsbench.core.seeds import make_generator
 from rsbench.dense.goal import WrongElements
 from rsbench.tasks.base import Task
+
+_RESAMPLES = 1000
+
+
+def resamples(count: int) -> Tensor:
+    """[1 + R, n]: how often each sample is drawn in each resample. The first row takes each once."""
+    drawn = torch.randint(count, (_RESAMPLES, count), generator=make_generator("bootstrap"))
+    times = torch.zeros(drawn.shape, dtype=torch.float64).scatter_add_(
+        1, drawn, torch.ones(drawn.shape, dtype=torch.float64)
+    )
+    return torch.cat([torch.ones(1, count, dtype=torch.float64), times])
 
 
 class ElementTask(Task):
@@ -36,7 +48,8 @@ class ElementTask(Task):
         """From sums [R, ...] over R sets of samples: each metric [R], and those of the classes [R, C]."""
 
     def metrics(self, found: Tensor) -> dict[str, Tensor]:
-        return {name: values[0] for name, values in self.of_sums(self.summed(found).sum(0, keepdim=True)).items()}
+        """Each is [1 + R, ...]: of the samples, and then of their `resamples`."""
+        return self.of_sums(torch.tensordot(resamples(len(found)), self.summed(found), 1))
 
 
 class Segmentation(ElementTask):

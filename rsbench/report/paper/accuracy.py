@@ -75,7 +75,7 @@ def verdicts(data: ReportData) -> Iterator[Section]:
 
 
 def curves(data: ReportData) -> Iterator[Section]:
-    accuracy, pictures = data.table("accuracy"), []
+    accuracy, pictures = data.table("accuracy"), list[Picture]()
     if not accuracy.empty:
         drawn = {f"figures/{name}": content for name, content in data.sources[0].figures.items()}
         if len(data.sources) > 1 or any(shown != display_name(name) for name, shown in data.names.items()):
