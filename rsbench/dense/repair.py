@@ -77,7 +77,8 @@ def repairs_of(oracle: ModelOracle, x: Tensor) -> list[tuple[list[str], ModelOra
     for repair in repairs:
         remedies = repair.remedies + (["inner_scores"] if kind else [])
         repaired = replace(oracle, model=_Repaired(model, repair, **kind)) if remedies else oracle
-        if not remedies or unless_it_fails(partial(repaired.query, x, x.new_zeros(1).long(), _first_class)):
+        trial = partial(repaired.query, x, x.new_zeros(1).long(), _first_class)
+        if not remedies or unless_it_fails(trial) is not None:
             oracles.append((remedies, repaired))
     return oracles
 
