@@ -1,6 +1,8 @@
 """Where and how a network runs: the device, its precision, and batches that shrink when memory runs out."""
 
+import ctypes
 import logging
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -48,6 +50,12 @@ def places_of(*masks: Tensor) -> list[Tensor]:
         return [mask.nonzero()[:, 0] for mask in masks]
     counts = torch.stack([mask.sum() for mask in masks]).tolist()
     return [(~mask).int().argsort(stable=True)[:count] for mask, count in zip(masks, counts, strict=True)]
+
+
+def release_freed_memory() -> None:
+    """Small results that lie between large freed tensors keep glibc from using that space again, or returning it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def as_float64(tensor: Tensor) -> Tensor:

@@ -50,6 +50,10 @@ class Ablation:
         others -= {"scores"} if "loss" in changes else set()  # which would bring the exact loss with them
         return max(self._gain(base, base | {*changes}) for base in (frozenset[Change](), others))
 
+    def missed_again(self) -> float:
+        """The share that the unchanged attack misses once more. Other draws or starts break the rest by luck."""
+        return 1 - float(self._run(frozenset()).mean())
+
     def closed_by_averaging(self) -> float:
         """By the mean scores of many draws, as far as the same loss on one draw does not do as well."""
         averaged = frozenset[Change]({"loss", "scores", "draws"})

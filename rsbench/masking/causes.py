@@ -39,6 +39,10 @@ def _seen(evidence: Evidence, where: np.ndarray) -> str:
     return f"for {where.mean():.1%} of the samples, and {among}"
 
 
+def _needs_exact_loss(ablation: Ablation) -> bool:
+    return ablation.closes("loss") >= _CLOSES_IF_CONFIDENT * ablation.missed_again()
+
+
 def _specific(evidence: Evidence, ablation: Ablation) -> Iterator[tuple[float, Cause]]:
     """Where the gradient is dead PGD cannot move, so whatever broke such a sample has undone the cause."""
     attacked, symptoms = evidence.attacked, evidence.symptoms
@@ -55,7 +59,7 @@ def _specific(evidence: Evidence, ablation: Ablation) -> Iterator[tuple[float, C
     if share < _SHOWS <= saturated[missed].mean():
         share = ablation.closes("loss", "scores")
     # Any confident network rounds its probabilities to 1. That is to blame only if an exact loss closes the gap.
-    elif share < _SHOWS <= rounded[missed].mean() and ablation.closes("loss") >= _CLOSES_IF_CONFIDENT:
+    elif share < _SHOWS <= rounded[missed].mean() and _needs_exact_loss(ablation):
         saturated, share = saturated | rounded, ablation.closes("loss")
     plateau = f"; as ε grows {attacked.attack} levels off at {attacked.plateau:.1%}" if attacked.plateau else ""
     words = f"they are flat {_seen(evidence, saturated)}{plateau}"

@@ -13,6 +13,7 @@ from rsbench.attacks.attack import Attack, run_attack
 from rsbench.attacks.ledger import BY_UNCERTAINTY
 from rsbench.budgeting.features import extract
 from rsbench.core.classifier import decide
+from rsbench.core.compute import release_freed_memory
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError
 from rsbench.core.progress import progress_bar
@@ -71,7 +72,7 @@ class Scorer:
     @cached_property
     def _fitted(self) -> dict[str, tuple[str, Entry]]:
         """The key and the entry of each score that is fitted on training data, or that keeps the last layer."""
-        runner, table, train, found = self.runner, self._table, self.references.train, {}
+        runner, table, train = self.runner, self._table, self.references.train
         trained, layered = (needing(need, self.names, table) for need in (TRAINING_DATA, LAST_LAYER))
         assert runner.deployed.probe is not None
         last = (layered and last_layer(runner.deployed.model, runner.deployed.probe, self._layer)) or {}
@@ -83,7 +84,9 @@ class Scorer:
         def all_features() -> Tensor:
             function, workspace = ScoreFunction(runner.deployed, layer=self._layer), runner.workspace
             split = runner.for_clean_pass(first(max(table[name].most_fitted for name in trained)))
-            return extract(function.features, split, workspace.device, workspace.batcher)
+            features = extract(function.features, split, workspace.device, workspace.batcher)
+            release_freed_memory()
+            return features
 
         def fit(name: str) -> Made:
             kept = last if name in layered else {}
@@ -93,13 +96,19 @@ class Scorer:
             finite = (features := all_features()[: len(labels)]).isfinite().all(1)
             return {}, kept | table[name].fit_with(features[finite], labels[finite], kept)
 
-        for name in dict.fromkeys([*trained, *layered]):
+        def key_of(name: str) -> str:
             data = first(table[name].most_fitted).fingerprint if name in trained else ""
-            key = keys.fitted(
-                table[name].stored_as or name, runner.draws, data, None if self._ran_last else self._layer
-            )
-            found[name] = key, self.store.get_or_put(self._namespace, key, partial(fit, name))
-        return found
+            layer = None if self._ran_last else self._layer
+            return keys.fitted(table[name].stored_as or name, runner.draws, data, layer)
+
+        keyed = {name: key_of(name) for name in (*trained, *layered)}
+        stored = {name: self.store.get(self._namespace, key) for name, key in keyed.items()}
+        made = {name: fit(name) for name, entry in stored.items() if entry is None}
+        all_features.cache_clear()  # storing takes several copies of what was fitted
+        return {
+            name: (key, stored[name] or self.store.put(self._namespace, key, *made.pop(name)))
+            for name, key in keyed.items()
+        }
 
     @property
     def _checksum(self) -> str | None:

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any, cast
 
 from rsbench.attacks.attack import Attack
+from rsbench.core.compute import release_freed_memory
 from rsbench.core.digest import digest
 from rsbench.core.errors import InputError, unknown
 from rsbench.core.progress import progress_bar
@@ -92,6 +93,7 @@ class ElementStage(EvaluationStage):
                 entries = found[attack.name if attack else "", eps] = []
                 for number, shard in enumerate(runner.shards):
                     entries.append(runner.result(number, attack, self.grid, eps))
+                    release_freed_memory()
                     bar.update(len(shard))
         names = runner.dataset.label_names or runner.dataset.class_names
         return ElementRecord(model.name, model.seed, runner.test.index, names, runner.referral, found)

@@ -115,6 +115,15 @@ def test_a_confident_ensemble_of_log_probabilities_is_not_masked(net, digits):
     assert audit(Ensemble([first, second]), digits, steps=1).verdicts["verdict"][0] == "weak-attack"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_bayesian_network_whose_probabilities_round_to_one_is_masked_with_every_seed(seed, cli, tmp_path):
+    demo = Path(__file__).parents[2] / "examples" / "demo.toml"
+    cli("audit", "--config", demo, "--model", "bnn", "--seeds", seed, "--out", tmp_path / "run")
+    (verdict,) = pd.read_csv(tmp_path / "run" / "verdicts.csv").itertuples()
+    assert (verdict.verdict, verdict.cause) == ("masked", "saturated outputs")
+
+
 def test_rounded_logits_are_a_step_and_not_saturation(net, digits):
     found = audit(Around(net, after=lambda z: (100 * z).round() / 100), digits)
     assert found.verdicts["cause"][0] == "a non-differentiable step"
