@@ -16,6 +16,7 @@ from rsbench.core.errors import InputError
 from rsbench.core.seeds import seeded
 from rsbench.core.user_code import users_code
 from rsbench.data.dataset import MAX_SPLIT_BYTES, Split, as_pixels, is_grouped
+from rsbench.data.elements import is_sorted_by_label
 
 Prepare = Callable[[Any, Any], tuple[Tensor, Tensor]]
 """Checks a batch of inputs and labels, and gives them as they are stored."""
@@ -24,6 +25,7 @@ _PART_BYTES = 2**24
 _INPUT_KEYS = ("pixel_values", "x", "image", "images", "img", "input", "inputs", "data")
 _LABEL_KEYS = ("y", "label", "labels", "target", "mask")
 _JUDGED_SAMPLES, _JUDGED_BYTES, _MOST_SAMPLES = 50_000, 2**28, 10**6
+_TOO_LONG = "The loader is sorted by class, and is too long to draw from. Give it shuffle=True."
 
 
 def is_loader(source: Any) -> bool:
@@ -66,7 +68,7 @@ def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None, labe
             if limit and count >= limit and is_judged and not is_sorted:
                 break
             if is_sorted and (count > _MOST_SAMPLES or count * x[0].nbytes > MAX_SPLIT_BYTES):
-                raise InputError("The loader is sorted by class, and is too long to draw from. Give it shuffle=True.")
+                raise InputError(_TOO_LONG)
     if not count:
         raise InputError("The loader gives no samples.")
     if waiting:
@@ -84,8 +86,11 @@ def spooled(source: Any, prepare: Prepare, folder: Path, limit: int | None, labe
 
 
 def spooled_pairs(source: Any, as_array: Callable[[Any], np.ndarray], folder: Path, limit: int | None) -> int:
-    """For masks or several labels: writes each sample's inputs and targets into ``folder``, and gives their number."""
-    count = 0
+    """For masks or several labels: writes each sample's inputs and targets into ``folder``, and gives their number.
+
+    Unless the loader shuffles, it reads past the ``limit`` to see whether several labels are in order.
+    """
+    count, labels, shuffles = 0, [], isinstance(getattr(source, "sampler", None), RandomSampler)
     with seeded(0):
         for batch in _batches(DataLoader(source, 1) if isinstance(source, Dataset) else source):
             x, y = map(as_array, _pair(batch, labelled=True))
@@ -94,7 +99,14 @@ def spooled_pairs(source: Any, as_array: Callable[[Any], np.ndarray], folder: Pa
             for one, target in zip(x, y, strict=True):
                 np.save(folder / f"x{count}.npy", one)
                 np.save(folder / f"y{count}.npy", target)
-                if (count := count + 1) == limit:
+                count += 1
+                if limit and target.ndim == 1 and not shuffles:
+                    labels.append(target.tolist())
+                    if count >= limit and (count >= _JUDGED_SAMPLES or count * one.nbytes >= _JUDGED_BYTES):
+                        if is_sorted_by_label(np.array(labels)) or labels.count(labels[0]) == count > 1:
+                            raise InputError(_TOO_LONG)
+                        return count
+                elif count == limit:
                     return count
     return count
 

@@ -122,6 +122,18 @@ def test_the_figures_are_scikit_learns_and_every_source_gives_the_same(cli):
     assert "no mask of the same name" in cli("attack", "--out", "runs/scenes", status=2)
 
 
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_a_limit_draws_fairly_from_rows_that_are_sorted_by_label(as_loader):
+    y = torch.tensor([[1, 1, 0]] * 200 + [[0, 1, 1]] * 200)
+    model = nn.Linear(3, 3)  # right on the first half, and on one label of the second
+    model.weight.data, model.bias.data = torch.eye(3) / 10, torch.tensor([2.0, 2.0, -2.0])
+    x = torch.rand(400, 3, generator=torch.Generator().manual_seed(0))
+    data = (DataLoader(TensorDataset(x, y), 32), None) if as_loader else (x, y)
+    found = rsbench.evaluate(model, *data, eps=0, limit=100, attack="fgsm", task="multilabel", bounds=(0, 1))
+    assert found.accuracy["n"].max() == 100
+    assert found.robust_accuracy == pytest.approx(2 / 3, abs=0.08)
+
+
 def test_black_and_white_masks_have_two_classes_and_a_black_box_is_searched():
     layer, x, masks = linear(1, side=6)
     masks = 255 * (layer(x)[:, 0] > 0).byte()
