@@ -63,6 +63,8 @@ class Callout(NamedTuple):
     title: str
     word: str
     lines: Sequence[str]
+    command: str
+    """That which trains a robust version, if there is one."""
 
 
 @dataclass(frozen=True)

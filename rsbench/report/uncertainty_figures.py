@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rsbench.report.corruptions import corruption_figure
-from rsbench.report.figures import canvas, panels, png_and_pdf
+from rsbench.report.figures import canvas, colour_of, panels, png_and_pdf
 from rsbench.report.layout import display_name
 from rsbench.report.tables import NORM_NAMES
 from rsbench.report.uncertainty_text import Uncertainty
@@ -77,7 +77,8 @@ def _name_dashes(axis: Any, found: ScoreRecord) -> None:
 def _reliability(axis: Any, found: ScoreRecord) -> None:
     counts, stated, accuracy = metrics.reliability(found.probs.max(1), found.right)
     axis.plot([0, 1], [0, 1], ":", color="grey")
-    axis.scatter(stated, accuracy, s=8 + 400 * counts / counts.sum(), alpha=0.7, linewidths=0, clip_on=False)
+    areas = 8 + 400 * counts / counts.sum()
+    axis.scatter(stated, accuracy, s=areas, color=colour_of(found.model), alpha=0.7, linewidths=0, clip_on=False)
 
 
 def _risks(axis: Any, found: ScoreRecord) -> None:

@@ -7,7 +7,7 @@ import pandas as pd
 from rsbench.attacks.ledger import WORST_CASE
 from rsbench.core.intervals import wilson
 from rsbench.report import figures
-from rsbench.report.audit import verdict_sentence
+from rsbench.report.audit import TO_TRAIN, verdict_sentence
 from rsbench.report.certified import brackets
 from rsbench.report.layout import (
     Callout,
@@ -45,9 +45,12 @@ def verdicts(data: ReportData) -> Iterator[Section]:
     findings, rows = [], []
     table = table.assign(severity=table["verdict"].map(_SEVERITY.index)).sort_values(["severity", "model", "seed"])
     for row in table.itertuples():
-        lines = [verdict_sentence(row), row.explanation, row.remedy]
+        advice, _, command = (part.strip() for part in str(row.remedy).partition(TO_TRAIN))
+        lines = [verdict_sentence(row)]
+        if row.verdict != "no-evidence":
+            lines += [row.explanation, advice]
         name, shown = row.model + (f", seed {row.seed}" if table["seed"].nunique() > 1 else ""), ["", "", ""]
-        findings.append(Callout(name, row.verdict, lines[:1] if row.verdict == "no-evidence" else lines))
+        findings.append(Callout(name, row.verdict, lines, command))
         if pd.notna(row.reported_accuracy):
             low, high = wilson(round(row.corrected_accuracy * row.n), row.n)
             shown = [

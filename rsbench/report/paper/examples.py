@@ -52,5 +52,5 @@ def _three_panels(example: Example) -> bytes:
         for axis, part, title in zip(figure.subplots(1, 3), parts, titles, strict=True):
             axis.imshow(as_picture(part), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
             axis.set_title(title, fontsize=8)
-            axis.axis("off")
+            axis.set(xticks=[], yticks=[])
         return rendered(figure)
