@@ -29,7 +29,7 @@ def commands():
         for flag in command.params:
             if isinstance(flag, click.Option):
                 value = "" if flag.is_flag else f" {flag.metavar or 'VALUE'}"
-                users[flag.opts[0] + value, flag.help or ""].append(name)
+                users[" / ".join([flag.opts[0], *flag.secondary_opts]) + value, flag.help or ""].append(name)
     groups = defaultdict(list)
     for flag, names in users.items():
         groups[tuple(names)].append(flag)

@@ -188,7 +188,7 @@ def verify(**flags: Any) -> None:
 @click.argument("folders", nargs=-1)
 @click.option("--out", metavar="DIR", help="Where it goes; without FOLDERS, also the run. Default: the run folder.")
 @click.option(
-    "--images/--no-images", default=True, help="Leave out the adversarial examples, if the data is not yours to share."
+    "--images/--no-images", default=True, help="Show the adversarial examples, or leave them out. Default: show."
 )
 @click.option("--baseline", metavar="MODEL", help="Test only this model against each other one, not all pairs.")
 @click.option("--name", metavar="MODEL=NAME", multiple=True, help="What the report calls a model. Repeatable.")

@@ -30,9 +30,9 @@ def export(out: str | Path, to: str | Path | None = None, model: str | None = No
         arrays |= {"eps": np.where(np.isinf(found.eps), np.nan, found.eps), "attack": found.attacks.astype(str)}
         if stage["data"].get("kind") == "text":
             texts = pd.DataFrame({"text": decoded(found.at(None)), "clean": decoded(found.clean)})
-            suffix, content = "csv", _as_csv(texts, arrays)
+            suffix, content = "csv", _as_csv(Path(out), texts, arrays)
         elif layout and layout.with_words:
-            suffix, content = "csv", _as_csv(layout.frame(arrays["x_test"]), arrays)
+            suffix, content = "csv", _as_csv(Path(out), layout.frame(arrays["x_test"]), arrays)
         else:
             np.savez(stream := io.BytesIO(), **arrays)  # type: ignore[arg-type]
             suffix, content = "npz", stream.getvalue()
@@ -43,8 +43,16 @@ def export(out: str | Path, to: str | Path | None = None, model: str | None = No
     return files
 
 
-def _as_csv(rows: pd.DataFrame, arrays: dict[str, np.ndarray]) -> bytes:
+def _class_names(out: Path) -> dict[int, str]:
+    """They are safe for a spreadsheet already. A class such as −1 needs no apostrophe."""
+    classes = pd.read_csv(out / "classes.csv", dtype={"class": str}, keep_default_na=False)
+    return dict(zip(classes["label"], classes["class"].str.replace(r"^'(?=[-+]\d+$)", "", regex=True), strict=True))
+
+
+def _as_csv(out: Path, rows: pd.DataFrame, arrays: dict[str, np.ndarray]) -> bytes:
+    """``y_test`` has the classes as the data names them, as the other columns have its values."""
     about = pd.DataFrame({name: arrays[name] for name in ("index", "y_test", "eps", "attack")})
     table = pd.concat([about, rows.astype(object)], axis=1)
     table = table.map(lambda cell: as_text(cell) if isinstance(cell, str) else cell)
+    table.isetitem(1, about["y_test"].map(_class_names(out)))
     return table.rename(columns=lambda name: as_text(str(name))).to_csv(index=False, lineterminator="\n").encode()

@@ -67,8 +67,8 @@ def verify(
     """Check the tables in ``out`` against its witnesses. Writes nothing.
 
     Competitors come from the folder. A user's model comes from where the manifest says it was, unless
-    ``model`` (a module, or factories), ``weights``, the file ``competitor`` or the functions ``score`` and ``valid``
-    say otherwise.
+    ``model`` (the object itself, or factories), ``weights``, the file ``competitor`` or the functions ``score`` and
+    ``valid`` say otherwise.
     """
     folder = RunFolder.finished(out)
     stages = {name: stage for name, stage in folder.stages.items() if stage["settings"]["save_adversarial"]}
@@ -196,7 +196,9 @@ class _Checker:
         alone = len({model["name"] for model in self.stage["models"] if "checkpoint" not in model}) == 1
         spec = next((spec for spec in specs if alone or row_name(spec) == listed["name"]), listed.get("factory"))
         if spec is None:
-            raise InputError(f"{listed['name']} was attacked from Python. Give it as --model FILE.py:factory.")
+            raise InputError(
+                f"{listed['name']} was attacked from Python. Give --model: FILE.py:factory, or in Python the object."
+            )
         log.info("Building %s from %s.", listed["name"], spec)
         file = weights or listed.get("weights_file")
         return external.rebuilt(listed, spec, str(file) if file else None, self.device)

@@ -60,7 +60,7 @@ def dry_run(costs: Sequence[CostEstimate], stages: int) -> DryRun:
         costs = [*_decoding([split for cost in costs for split in cost.reads]), *costs, report]
     notes = ["Expect the time to be right within a factor of three."]
     if any(cost.stage == "budget" and "umap" in cost.work for cost in costs):
-        notes.append("UMAP compiles on its first use after an install, which adds a few minutes.")
+        notes.append("UMAP compiles on its first use after an install, which adds up to a minute.")
     return DryRun(pd.DataFrame([cost[:-1] for cost in costs], columns=COLUMNS).astype({"seed": "Int64"}), tuple(notes))
 
 

@@ -133,8 +133,9 @@ def _of_elements(
     seen = examine_elements(module, spec, sample[:2] if sample.numel() > _LARGE else sample, dataset.target_shape)
     if seen.model.n_classes < dataset.n_classes:
         raise InputError(
-            f"{name} knows {seen.model.n_classes} classes, and the masks have {dataset.n_classes}. If the highest "
-            "value marks pixels that are not scored, give it as --ignore-label."
+            f"{name} knows {seen.model.n_classes} classes, and the masks have values up to {dataset.n_classes - 1}. "
+            "Save each pixel's class as 0, 1, 2 and so on, and not as a shade of grey. A value that marks pixels "
+            "that are not scored goes into --ignore-label."
         )
     log.info("Reading %s as: %s.", name, _in_words(seen.found))
     about = {"weights": seen.weights, "read_as": seen.found}

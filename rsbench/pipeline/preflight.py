@@ -3,10 +3,12 @@
 import logging
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from rsbench.attacks.select_repair import unless_it_fails
+from rsbench.core.constraints import Categories, WholeNumbers
 from rsbench.core.errors import InputError
 from rsbench.core.texts import decoded
 from rsbench.data.dataset import HASHED_AT_ONCE, Dataset, Split
@@ -60,6 +62,7 @@ def _check_model(context: Context, handle: ModelHandle) -> None:
 def check_threat(dataset: Dataset, grid: ThreatGrid, limit: int | None = None) -> None:
     grid.check(dataset.shape, dataset.kind, dataset.domain)
     _check_resolution(dataset, grid)
+    _check_whole_numbers(dataset, grid)
     if issubclass(grid.norm, TextThreat) and grid.eps[-1]:
         texts = (decoded(dataset.test[row : row + 1].images())[0] for row in range(len(dataset.test[:limit])))
         if not any(grid.norm.choices(text, dataset.domain) for text in texts):
@@ -67,6 +70,19 @@ def check_threat(dataset: Dataset, grid: ThreatGrid, limit: int | None = None) -
                 f"No word of these texts may change under {grid.norm.symbol}, so every text would count as robust. "
                 "Check --keep, and give --synonyms in their language; the default ones are English."
             )
+
+
+def _check_whole_numbers(dataset: Dataset, grid: ThreatGrid) -> None:
+    kinds: dict[type, Any] = {type(one): one for one in dataset.domain.constraints}
+    if WholeNumbers not in kinds or kinds[Categories].swaps or grid.norm.is_count or not grid.eps[-1]:
+        return
+    whole, eps = kinds[WholeNumbers], float(grid.eps[-1])
+    if len({*whole.places, *dataset.domain.fixed}) == math.prod(dataset.shape) and eps < 0.999 * min(whole.steps):
+        raise InputError(
+            f"No cell of {dataset.name} may change at ε = {eps:g}, so every row would count as robust. Its numbers are "
+            f"all whole, and the smallest change of one takes ε = {min(whole.steps):.4g}. Raise --eps, or give --real "
+            "or --swaps."
+        )
 
 
 def _check_resolution(dataset: Dataset, grid: ThreatGrid) -> None:

@@ -23,7 +23,7 @@ _TOO_HIGH = {
     "weaker_than_fgsm": "missed {} samples that one fgsm step breaks. Its options may not suit this ε",
 }
 _OF_TEXTS = {
-    "no_candidates": "{} texts that it gets right have no word that may change, and so count as robust.",
+    "no_candidates": "No word may change in {} of the texts that it gets right, which so count as robust.",
     "past_length_limit": "{} attacked texts are longer than it reads. Their words past that limit were not tried.",
     "untried_changes": "for {} texts that one change did not break, adaptive did not try every change. "
     "--effort thorough does.",

@@ -15,6 +15,7 @@ from rsbench.report.layout import printed
 from rsbench.report.long_tail import uncertainty_table
 from rsbench.report.statistics import is_collapsed
 from rsbench.report.tables import NORM_NAMES, bullets, csv_bytes, eps_label
+from rsbench.uq.metrics import auroc
 from rsbench.uq.record import ScoreRecord
 from rsbench.uq.scores import GENERIC, KNOWN, USUAL_HEADLINE
 
@@ -79,6 +80,9 @@ def _sentences(found: ScoreRecord, coverage: float) -> Iterator[str]:
         yield f"no {' or '.join(name for name in found.skipped if found.skipped[name] == why)}, since {why}."
     if nans := int(np.isinf(found.scores).any(1).sum()):
         yield f"a score is NaN or infinite for {nans} test samples, which count as not sure at all."
+    for name, values in zip(found.names, found.scores.T, strict=True):
+        if name not in KNOWN and auroc(values[found.right], values[~found.right]).high < 0.5:
+            yield f"{name} is lower on wrong answers than on right ones. Check its sign: higher must mean less sure."
     if (~found.right).sum() < _FEW_ERRORS:
         yield f"error detection rests on fewer than {_FEW_ERRORS} wrong answers; see its intervals in calibration.csv."
     probed, wins = (sum(getattr(spent, name) for spent in found.costs.values()) for name in ("probed", "probe_wins"))
@@ -160,7 +164,7 @@ def _means(rows: pd.DataFrame, index: list[str], columns: str, values: str) -> p
 
 
 def headline(rows: pd.DataFrame) -> pd.DataFrame:
-    """Each model's rows of the score that was fixed beforehand. By default that is entropy, else its first by name."""
+    """Each model's rows of the score that was fixed beforehand. A table that names none shows entropy, or its first."""
     first = rows["score"].where(rows["score"] != USUAL_HEADLINE, "").groupby(rows["model"]).transform("min")
     usual = first.replace("", USUAL_HEADLINE)
     return rows[rows["score"] == (rows["headline"].fillna(usual) if "headline" in rows else usual)]

@@ -61,7 +61,7 @@ class Scorer:
             reasons = "; ".join(f"{name}: {why}" for name, why in self.skipped.items())
             usable = ", ".join(name for name, why in offered.items() if not why)
             raise InputError(f"No --score applies to {runner.model.name} ({reasons}). Add one of {usable}.")
-        self.headline = next(name for name in (*wishes, USUAL_HEADLINE, min(self.names)) if name in self.names)
+        self.headline = next(name for name in (*wishes, USUAL_HEADLINE, self.names[0]) if name in self.names)
         """It is fixed beforehand, since taking each model's best score would choose on the test data."""
         self.kinds = list(model.nonconformity(model.deployed_outputs(probe[:1], 1)))
 

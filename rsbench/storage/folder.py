@@ -47,7 +47,7 @@ class RunFolder:
         """One that holds the tables of a single run."""
         folder = cls(Path(path))
         if not folder.stages:
-            raise InputError(f"{path} is not a run folder: it has no manifest.json. Check --out.")
+            raise InputError(f"{path} is not a run folder: it has no manifest.json. Check the path.")
         if list(folder.stages) == [STUDY]:
             example = folder.path / "cells" / folder.stages[STUDY]["cells"][0]
             raise InputError(f"{path} holds a grid of runs. Name one of them, such as {example}.")

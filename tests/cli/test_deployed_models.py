@@ -133,7 +133,9 @@ def test_the_gate_between_releases_fails_only_a_model_that_is_surely_worse(linea
     attack("biased", "v1", 4.0, expect_clean=0.75)
     attack("spared", "v1", attack="fgsm")
     assert "v2 is not shown to be worse" in cli("report", "old", "same", "--fail-if-worse")
-    assert "v1 is worse than v1 in old" in cli("report", "old", "biased", "--fail-if-worse", "--out", "both", status=3)
+    assert "The new v1 is worse than v1 of old" in cli(
+        "report", "old", "biased", "--fail-if-worse", "--out", "both", status=3
+    )
     assert Path("both/report.html").exists()
     cli("report", "biased", "old", "--fail-if-worse")
     assert "Use the same attacks" in cli("report", "old", "spared", "--fail-if-worse", status=2)

@@ -188,6 +188,21 @@ def test_a_run_on_a_file_is_verified_exported_and_reported_with_its_cells_as_tex
     assert "'pilot' in the column 'job'" in cli("predict", "new.csv", "--out", "run", status=2)
 
 
+@pytest.mark.parametrize("classes", [(1, 2), (-1, 1), ("NA", "yes")])
+def test_whole_numbers_need_an_eps_that_moves_one_and_are_exported_with_their_own_classes(classes, tmp_path):
+    rows = pd.DataFrame({"job": ["a", "b"] * 10, "loans": np.arange(20) % 7})
+    labels = np.array(classes)[(rows["loans"] > 3).astype(int)]
+    encode = make_column_transformer((OneHotEncoder(), ["job"]), remainder="passthrough")
+    model, settings = (
+        make_pipeline(encode, LogisticRegression()).fit(rows, labels),
+        {"bounds": (0, 9), "attack": "noise"},
+    )
+    with pytest.raises(rsbench.InputError, match=r"No cell .* takes ε = 1\."):
+        rsbench.evaluate(model, rows, labels, 0.5, **settings)
+    assert rsbench.evaluate(model, rows, labels, 1, **settings, out=tmp_path, save_adversarial=True).robust_accuracy < 1
+    assert pd.read_csv(rsbench.export(tmp_path)[0], keep_default_na=False)["y_test"].tolist() == labels.tolist()
+
+
 def test_words_that_were_fitted_with_spaces_are_not_passed_over(files):
     Path("loans.csv").write_text(Path("loans.csv").read_text().replace("clerk", " clerk"))
     with pytest.raises(rsbench.InputError, match="fitted on the word ' clerk'"):

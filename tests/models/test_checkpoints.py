@@ -133,6 +133,16 @@ def test_a_forgotten_normalisation_is_refused_before_any_attack(cli, project):
         assert "--expect-clean says 50" in cli(stage, "--out", "out", "--eps", "0.1", "--expect-clean", "50", status=2)
 
 
+def test_a_forgotten_normalisation_that_costs_few_points_is_refused_if_it_doubles_the_errors():
+    x, y = torch.full((200, 1, 4, 4), 0.9), torch.ones(200, dtype=torch.long)
+    x[::2], y[::2] = 0.0, 0
+    x[1:30:2] = 0.3  # above the mean of the training, so only the standardised value passes the threshold
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2))
+    model[1].weight.data, model[1].bias.data = torch.tensor([[0.0], [1 / 16]]).repeat(1, 16), torch.tensor([0.4, 0])
+    with pytest.raises(InputError, match=r"92.5% right as given, but 100.0% with"):
+        rsbench.evaluate(model, x, y, 0)
+
+
 def test_a_normalisation_applied_twice_is_refused_unless_its_accuracy_is_stated(net, digits):
     with pytest.raises(InputError, match=r"which is none.*`expect_clean`"):
         rsbench.evaluate(net, *digits, 0, mean=0.9, std=0.1)

@@ -88,6 +88,17 @@ def length(outputs, features):
     return -features.norm(dim=1)
 
 
+def test_the_first_score_is_the_headline_and_a_reversed_one_is_named(net, digits):
+    def confidence(outputs):
+        return outputs.softmax(1).amax(1)
+
+    x, y = digits
+    labels = y.where(net(x).softmax(1).amax(1).argsort().argsort() >= 10, (y + 1) % 10)
+    found = rsbench.uncertainty(net, x, labels, 0, ood=1 - x, score=["msp", confidence])
+    assert set(found.ood["headline"]) == {"msp"}
+    assert sum("confidence is lower on wrong answers" in note for note in found.notes) == 1
+
+
 def test_a_users_scores_join_those_of_competitors_and_verify(trained_run):
     shutil.copytree(trained_run, "run")
     own = [lambda outputs: -outputs.amax(1), length, Centre]

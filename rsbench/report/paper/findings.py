@@ -68,9 +68,9 @@ def _detection(ood: pd.DataFrame) -> Iterator[str]:
     if ood.empty:
         return
     means = headline(ood).pivot_table("auroc", "model", "eps")
-    top = means.columns.max()
+    top, scores = means.columns.max(), " or ".join(headline(ood)["score"].unique())
     attacked = f", and of {_range(means[top].dropna())} under attack at ε = {eps_label(top)}" if top else ""
     yield (
-        f"Uncertainty tells unfamiliar samples from the test samples with an AUROC of {_range(means[0])}{attacked}; "
-        "100% is perfect, and 50% is guessing."
+        f"The uncertainty score {scores} tells unfamiliar samples from the test samples with an AUROC of "
+        f"{_range(means[0])}{attacked}; 100% is perfect, and 50% is guessing."
     )

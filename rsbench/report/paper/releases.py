@@ -61,7 +61,7 @@ def _findings(old: Source, new: Source) -> list[tuple[str, bool]]:
             fall = falls.loc[falls["difference"].idxmax()]
             where = f"{NORM_NAMES[new.norm]} ε = {eps_label(fall['eps'])}"
             size = f"{100 * fall['difference']:.1f} points at {where} (p = {fall['p_adjusted']:.2g})"
-            findings.append((f"{name} is worse than {earlier[name]} in {old.name}, by {size}.", True))
+            findings.append((f"The new {name} is worse than {earlier[name]} of {old.name}, by {size}.", True))
         elif name in earlier:
             findings.append((f"{name} is not shown to be worse in {NORM_NAMES[new.norm]}.", False))
         else:
