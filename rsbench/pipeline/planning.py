@@ -21,7 +21,7 @@ from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.context import Context
 from rsbench.pipeline.registry import ELEMENTS, RUN, STAGES, settings_of, stage_type
 from rsbench.pipeline.stage import EvaluationStage, Stage
-from rsbench.report.paper.merge import REPORTED, write_report
+from rsbench.report.paper.merge import REPORTED, shows_samples, write_report
 from rsbench.storage.folder import STUDY
 from rsbench.storage.store import Store
 from rsbench.tasks import TASKS, ElementTask
@@ -174,7 +174,7 @@ def execute(command: str, request: Request, cache: Path | None = None) -> Any:
         result = dispatch(context.planned, job, executor)
     had_report = (folder.path / "report.html").exists()
     if command == RUN or (command in REPORTED and had_report):  # none is left out of date, or gains images
-        write_report(folder.path, images=not had_report or any(folder.path.glob("report/*_0.png")))
+        write_report(folder.path, images=not had_report or shows_samples(folder.path))
     return result
 
 

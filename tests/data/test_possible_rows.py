@@ -184,6 +184,10 @@ def test_a_run_on_a_file_is_verified_exported_and_reported_with_its_cells_as_tex
     assert "'=cook<b>" in set(pd.read_csv(rsbench.export("run")[0])["job"])
     page = rsbench.write_report("run").read_text()
     assert "Wrong answer" in page and "=cook&lt;b&gt;" in page and "=cook<b>" not in page
+    for flag in ("--images", "--no-images"):  # a later stage renews the report as it was
+        cli("report", "run", flag)
+        cli("attack", "--out", "run")
+        assert ("Wrong answer" in Path("run/report.html").read_text()) == (flag == "--images")
     given[:3].assign(job="pilot").to_csv("new.csv", index=False)
     assert "'pilot' in the column 'job'" in cli("predict", "new.csv", "--out", "run", status=2)
 

@@ -17,6 +17,7 @@ from rsbench.report.layout import display_name
 from rsbench.report.paper import elements
 from rsbench.report.paper.changes import changes_of
 from rsbench.report.paper.data import Example, ReportData, Source
+from rsbench.report.paper.examples import TITLE
 from rsbench.report.paper.formats import report_files
 from rsbench.report.tables import read_table
 from rsbench.storage import keys
@@ -63,6 +64,11 @@ def write_report(
     for stale in {*place.glob("report/example_*.png"), *place.glob("report/masks_*.png")} - files.keys():
         stale.unlink()
     return place / "report.html"
+
+
+def shows_samples(place: Path) -> bool:
+    """Whether the report there has examples, as pictures or as a table."""
+    return any(place.glob("report/*_0.png")) or f">{TITLE}</h2>".encode() in (place / "report.html").read_bytes()
 
 
 def read_source(folder: Path, name: str, images: bool) -> Source:
