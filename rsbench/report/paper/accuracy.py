@@ -27,6 +27,8 @@ from rsbench.report.paper.pairs import LEVEL
 from rsbench.report.results import outcome_shares
 from rsbench.report.tables import NORM_NAMES, attack_order, eps_label
 from rsbench.report.targeted import SUCCESS_RATES, success_rates
+from rsbench.threats import NORMS
+from rsbench.threats.base import Ball
 
 _CURVES = {
     "accuracy": "Accuracy against ε, in the worst case and under the usual attack. A gap between them is robustness "
@@ -39,7 +41,7 @@ _SEVERITY = ("masked", "weak-attack", "inconclusive", "no-evidence")
 def verdicts(data: ReportData) -> Iterator[Section]:
     table = data.table("verdicts")
     if table.empty:
-        if data.stage("attack"):
+        if data.stage("attack") and issubclass(NORMS[data.sources[0].norm], Ball):
             yield Section("Verdicts", ["No model was audited for gradient masking. 'rsbench audit' does that."])
         return
     findings, rows = [], []
