@@ -44,14 +44,14 @@ class Threat(ABC):
     domain: Domain
 
     @classmethod
-    @abstractmethod
     def identity(cls, x: Tensor) -> Tensor:
-        """The z that leaves each input as it is."""
+        """The z that leaves each input as it is. By default z is the changed input itself."""
+        return x
 
     @classmethod
-    @abstractmethod
     def apply(cls, x: Tensor, z: Tensor) -> Tensor:
         """The model's input."""
+        return z
 
     @classmethod
     @abstractmethod
@@ -100,14 +100,6 @@ class Ball(Threat):
     @abstractmethod
     def random_point(self, generator: torch.Generator) -> Tensor:
         """A random draw from the ball, moved into the domain."""
-
-    @classmethod
-    def identity(cls, x: Tensor) -> Tensor:
-        return x
-
-    @classmethod
-    def apply(cls, x: Tensor, z: Tensor) -> Tensor:
-        return z
 
     def sample(self, generator: torch.Generator) -> Tensor:
         return self.random_corner(generator)

@@ -89,14 +89,6 @@ class TextThreat(Threat):
         )
 
     @classmethod
-    def identity(cls, x: Tensor) -> Tensor:
-        return x
-
-    @classmethod
-    def apply(cls, x: Tensor, z: Tensor) -> Tensor:
-        return z
-
-    @classmethod
     def size(cls, z: Tensor, x: Tensor, domain: Domain) -> Tensor:
         sizes = [cls._fewest_changes(*pair, domain) for pair in zip(decoded(x), decoded(z), strict=True)]
         return torch.tensor(sizes, dtype=torch.float64)

@@ -223,7 +223,7 @@ def test_a_pipeline_and_its_folder_are_exact_at_one_word_and_skip_what_they_do_n
         survivors += all(one["label"] == label for one in classifier(trials, truncation=True, max_length=12))
     assert curve(found) == [survivors] and survivors < len(texts)
     assert found.cost.set_index("attack")["forwards"]["adaptive"] < 12 * len(texts)
-    assert all(words in str(found) for words in ("longer than it reads", "no word that may change"))
+    assert all(words in str(found) for words in ("longer than it reads", "No word may change in"))
     pd.DataFrame({"text": texts[:20], "label": labels[:20]}).to_csv("texts.csv")
     settings = {"data": "texts.csv", "text": "text", "target": "label", "synonyms": bag.synonyms, "eps": 1}
     assert curve(rsbench.attack(model="hf:mine", **settings)) == [(found.samples["broken_at"][:20].isna()).sum()]
