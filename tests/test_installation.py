@@ -69,7 +69,7 @@ def _source_and_environment():
 def check_the_main_job(*flags):
     shutil.rmtree("source")
     assert call("new/bin/python", "-c", "import rsbench; print(rsbench.__file__)").startswith(str(Path.cwd() / "new"))
-    assert "worst-case" in call("new/bin/rsbench", "run", *SMALL.split(), *flags, "--out", "out")
+    assert "worst-case" in call("new/bin/rsbench", "run", *SMALL.split(), *flags, "--out", "out").lower()
     assert any("Verdicts" in file.read_text(encoding="utf-8") for file in Path("out").rglob("report.html"))
 
 

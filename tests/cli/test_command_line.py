@@ -66,7 +66,8 @@ def test_the_main_job_on_all_seven_competitors(trained_run, tmp_path, cli):
         assert (out / f"{name}.csv").read_text().startswith(columns)
     accuracy = pd.read_csv(out / "accuracy.csv")
     table = accuracy.set_index(["model", "attack", "eps"])["correct"].unstack()
-    assert table.index.tolist() == [(m, a) for m in sorted(COMPETITORS) for a in sorted([*ATTACKS, "worst-case"])]
+    on_images = sorted({*ATTACKS, "worst-case"} - {"greedy"})
+    assert table.index.tolist() == [(m, a) for m in sorted(COMPETITORS) for a in on_images]
     assert table.xs("worst-case", level="attack").equals(table.groupby("model").min())
     assert (table.xs("adaptive", level="attack")[0.4] == 0).all()
     row = accuracy.iloc[1]

@@ -31,7 +31,7 @@ class TextSchedule(NamedTuple):
 
 SCHEDULES: dict[Effort, TextSchedule] = {
     "quick": TextSchedule(64, 2, 1),
-    "standard": TextSchedule(1024, 8, 4),
+    "standard": TextSchedule(1024, 8, 10),
     "thorough": TextSchedule(2**20, 32, 50),
 }
 
