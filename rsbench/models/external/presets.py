@@ -64,7 +64,7 @@ def better_normalisation(model: Wrapped, test: Split, device: torch.device, batc
     if (as_given_misfit := misfit(None)) is not None:
         is_confirmed = (misfit(best) or 0) < as_given_misfit
     else:
-        chance = test[:_SECOND].labels.bincount().max() / len(after)
+        chance = int(test[:_SECOND].labels.bincount().max()) / len(after)
         errors = 1 - float(before.float().mean())
         least = max(1 - errors + min(_LARGE_GAIN, errors / 2), chance + _ABOVE_CHANCE)
         is_confirmed = not model.random and bool(after.float().mean() >= least)
