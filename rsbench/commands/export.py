@@ -10,7 +10,7 @@ import pandas as pd
 from rsbench.core.errors import unknown
 from rsbench.core.texts import decoded
 from rsbench.data.layout import Layout
-from rsbench.report.tables import as_text
+from rsbench.report.tables import as_text, read_table
 from rsbench.runners.examples import attacked, saved_with_labels
 from rsbench.storage.files import write_atomically
 
@@ -44,9 +44,9 @@ def export(out: str | Path, to: str | Path | None = None, model: str | None = No
 
 
 def _class_names(out: Path) -> dict[int, str]:
-    """They are safe for a spreadsheet already. A class such as −1 needs no apostrophe."""
-    classes = pd.read_csv(out / "classes.csv", dtype={"class": str}, keep_default_na=False)
-    return dict(zip(classes["label"], classes["class"].str.replace(r"^'(?=[-+]\d+$)", "", regex=True), strict=True))
+    """Safe for a spreadsheet. A class such as −1 needs no apostrophe."""
+    names = read_table(out / "classes.csv").groupby("label")["class"].first()
+    return {label: name if re.fullmatch(r"[-+]\d+", name) else as_text(name) for label, name in names.items()}
 
 
 def _as_csv(out: Path, rows: pd.DataFrame, arrays: dict[str, np.ndarray]) -> bytes:

@@ -3,12 +3,11 @@
 import logging
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from rsbench.attacks.select_repair import unless_it_fails
-from rsbench.core.constraints import Categories, WholeNumbers
+from rsbench.core.constraints import WholeNumbers
 from rsbench.core.errors import InputError
 from rsbench.core.texts import decoded
 from rsbench.data.dataset import HASHED_AT_ONCE, Dataset, Split
@@ -25,6 +24,7 @@ log = logging.getLogger(__name__)
 _ROUNDING = 0.005  # of a published accuracy, and what another JPEG decoder does to it
 _DEVIATIONS = 3
 _FINEST = 0.05  # of ε
+_NEARLY = 0.999  # of a whole step, which rounding may still reach
 
 
 def check_inputs(context: Context) -> None:
@@ -73,11 +73,11 @@ def check_threat(dataset: Dataset, grid: ThreatGrid, limit: int | None = None) -
 
 
 def _check_whole_numbers(dataset: Dataset, grid: ThreatGrid) -> None:
-    kinds: dict[type, Any] = {type(one): one for one in dataset.domain.constraints}
-    if WholeNumbers not in kinds or kinds[Categories].swaps or grid.norm.is_count or not grid.eps[-1]:
+    whole = dataset.domain.constraint(WholeNumbers)
+    if not whole or dataset.domain.swappable or grid.norm.is_count or not (eps := float(grid.eps[-1])):
         return
-    whole, eps = kinds[WholeNumbers], float(grid.eps[-1])
-    if len({*whole.places, *dataset.domain.fixed}) == math.prod(dataset.shape) and eps < 0.999 * min(whole.steps):
+    all_are_whole = len({*whole.places, *dataset.domain.fixed}) == math.prod(dataset.shape)
+    if all_are_whole and eps < _NEARLY * min(whole.steps):
         raise InputError(
             f"No cell of {dataset.name} may change at ε = {eps:g}, so every row would count as robust. Its numbers are "
             f"all whole, and the smallest change of one takes ε = {min(whole.steps):.4g}. Raise --eps, or give --real "

@@ -102,13 +102,12 @@ class Scorer:
             return keys.fitted(table[name].stored_as or name, runner.draws, data, layer)
 
         keyed = {name: key_of(name) for name in (*trained, *layered)}
-        stored = {name: self.store.get(self._namespace, key) for name, key in keyed.items()}
-        made = {name: fit(name) for name, entry in stored.items() if entry is None}
+        fitted_by = {key: name for name, key in reversed(keyed.items())}  # the first of those that share an entry
+        stored = {key: self.store.get(self._namespace, key) for key in fitted_by}
+        made = {key: fit(name) for key, name in fitted_by.items() if stored[key] is None}
         all_features.cache_clear()  # storing takes several copies of what was fitted
-        return {
-            name: (key, stored[name] or self.store.put(self._namespace, key, *made.pop(name)))
-            for name, key in keyed.items()
-        }
+        entries = {key: entry or self.store.put(self._namespace, key, *made.pop(key)) for key, entry in stored.items()}
+        return {name: (key, entries[key]) for name, key in keyed.items()}
 
     @property
     def _checksum(self) -> str | None:

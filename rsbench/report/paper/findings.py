@@ -67,8 +67,9 @@ def _audit(verdicts: pd.DataFrame) -> Iterator[str]:
 def _detection(ood: pd.DataFrame) -> Iterator[str]:
     if ood.empty:
         return
-    means = headline(ood).pivot_table("auroc", "model", "eps")
-    top, scores = means.columns.max(), " or ".join(headline(ood)["score"].unique())
+    shown = headline(ood)
+    means = shown.pivot_table("auroc", "model", "eps")
+    top, scores = means.columns.max(), " or ".join(shown["score"].unique())
     attacked = f", and of {_range(means[top].dropna())} under attack at ε = {eps_label(top)}" if top else ""
     yield (
         f"The uncertainty score {scores} tells unfamiliar samples from the test samples with an AUROC of "
