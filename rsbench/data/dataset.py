@@ -134,12 +134,15 @@ def rows_of(given: Any) -> Callable[[np.ndarray], Any] | None:
 
 
 def shuffled_if_grouped(split: Split) -> Split:
-    """Rows keep their order, unless the first N would then hold the classes unfairly."""
-    return split.shuffled() if is_grouped(split.labels.numpy()) else split
+    """Rows keep their order, unless the first N would then hold the classes unfairly. Masks are not read for that."""
+    has_masks = split[:1].targets().ndim > 2
+    return split.shuffled() if not has_masks and is_grouped(split.targets().numpy()) else split
 
 
 def is_grouped(labels: np.ndarray) -> bool:
-    """Whether the classes come in runs, or their shares drift, beyond all chance."""
+    """Whether the classes come in runs, or their shares drift, beyond all chance. Of [n, L], whether any label's do."""
+    if labels.ndim == 2:
+        return any(is_grouped(column) for column in labels.T)
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     n, changes = len(labels), np.count_nonzero(np.diff(labels))
     if not 1 < len(counts) < n:

@@ -12,8 +12,8 @@ from PIL import ExifTags, Image
 
 from rsbench.core.domain import Domain
 from rsbench.core.errors import InputError, listed, summary
-from rsbench.data.dataset import Dataset, View
-from rsbench.data.elements import MULTILABEL, SEGMENTATION, Source, dataset_of, shuffled_if_sorted
+from rsbench.data.dataset import Dataset, View, shuffled_if_grouped
+from rsbench.data.elements import MULTILABEL, SEGMENTATION, Source, dataset_of
 from rsbench.data.folders import images_under
 from rsbench.data.npz import arrays_of
 from rsbench.data.pictures import decoder_to
@@ -128,7 +128,7 @@ def load_labelled_table(file: TableFile, view: View, for_training: bool) -> Data
     own = replace(columns, target=names[0], ignore=(*columns.ignore, *names[1:]))
     dataset, targets = load_table(file, own, view, for_training), torch.tensor(labels.to_numpy(np.int64))
     splits: dict[str, Any] = {
-        role: split and shuffled_if_sorted(replace(split, read_targets=lambda rows: targets[rows]))
+        role: split and shuffled_if_grouped(replace(split, read_targets=lambda rows: targets[rows]))
         for role, split in (("test", dataset.test), ("train", dataset.train))
     }
     return replace(dataset, **splits, declared_classes=("no", "yes"), label_names=(*names,), assumes_order=False)

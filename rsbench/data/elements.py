@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rsbench.core.errors import InputError, listed
-from rsbench.data.dataset import Dataset, Split, as_pixels, is_grouped
+from rsbench.data.dataset import Dataset, Split, as_pixels, shuffled_if_grouped
 
 SEGMENTATION, MULTILABEL = "segmentation", "multilabel"
 USUALLY_IGNORED = 255
@@ -82,20 +82,11 @@ def dataset_of(
 
     splits: dict[str, Any] = {role: split(source) for role, source in sources.items()}
     if task != SEGMENTATION:
-        splits = {role: shuffled_if_sorted(one) for role, one in splits.items()}
+        splits = {role: shuffled_if_grouped(one) for role, one in splits.items()}
         return _with_labels(Dataset(name, **splits), names)
     classes = _classes(name, {0, 1} if is_black_and_white else values - {ignored}, names)
     note = "The masks hold only 0 and 255, so 255 is read as class 1." if is_black_and_white else ""
     return Dataset(name, **splits, declared_classes=classes, note=note)
-
-
-def is_sorted_by_label(labels: np.ndarray) -> bool:
-    """Whether the first rows of [n, L] would hold some label unfairly."""
-    return any(is_grouped(column) for column in labels.T)
-
-
-def shuffled_if_sorted(split: Split) -> Split:
-    return split.shuffled() if is_sorted_by_label(split.targets().numpy()) else split
 
 
 def _classes(name: str, values: set[int], names: Sequence[str]) -> tuple[str, ...]:

@@ -16,7 +16,6 @@ from rsbench.core.errors import InputError
 from rsbench.core.seeds import seeded
 from rsbench.core.user_code import users_code
 from rsbench.data.dataset import MAX_SPLIT_BYTES, Split, as_pixels, is_grouped
-from rsbench.data.elements import is_sorted_by_label
 
 Prepare = Callable[[Any, Any], tuple[Tensor, Tensor]]
 """Checks a batch of inputs and labels, and gives them as they are stored."""
@@ -103,7 +102,7 @@ def spooled_pairs(source: Any, as_array: Callable[[Any], np.ndarray], folder: Pa
                 if limit and target.ndim == 1 and not shuffles:
                     labels.append(target.tolist())
                     if count >= limit and (count >= _JUDGED_SAMPLES or count * one.nbytes >= _JUDGED_BYTES):
-                        if is_sorted_by_label(np.array(labels)) or labels.count(labels[0]) == count > 1:
+                        if is_grouped(np.array(labels)) or labels.count(labels[0]) == count > 1:
                             raise InputError(_TOO_LONG)
                         return count
                 elif count == limit:

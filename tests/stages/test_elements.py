@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import rsbench
 from rsbench.core.classifier import Classifier
+from rsbench.data.dataset import View
+from rsbench.data.load import load_dataset
 from rsbench.regression.competitors import Regressor
 
 
@@ -132,6 +134,17 @@ def test_a_limit_draws_fairly_from_rows_that_are_sorted_by_label(as_loader):
     found = rsbench.evaluate(model, *data, eps=0, limit=100, attack="fgsm", task="multilabel", bounds=(0, 1))
     assert found.accuracy["n"].max() == 100
     assert found.robust_accuracy == pytest.approx(2 / 3, abs=0.08)
+
+
+@pytest.mark.parametrize(("task", "shape"), [("multilabel", (2,)), ("segmentation", (4, 4))])
+def test_listed_samples_are_shuffled_only_if_their_labels_are_sorted(task, shape, tmp_path):
+    y = np.zeros((80, *shape), np.uint8)
+    y[40:] = 1
+    np.savez(tmp_path / "d.npz", x_test=np.zeros((80, 4, 4, 3), np.uint8), y_test=y)
+    (tmp_path / "rows.txt").write_text("\n".join(map(str, range(80))))
+    view = View(task=task, samples=str(tmp_path / "rows.txt"))
+    index = load_dataset(str(tmp_path / "d.npz"), for_training=False, view=view).test.index
+    assert (index.tolist() == [*range(80)]) == (task == "segmentation")
 
 
 def test_black_and_white_masks_have_two_classes_and_a_black_box_is_searched():
