@@ -109,7 +109,8 @@ def test_slurm_gives_the_same_tables_after_a_job_is_cancelled(tmp_path, monkeypa
     printed = first.communicate(timeout=600)[1]
     assert first.returncode == 1 and "attack rsnn (seed 0), shard 0" in printed and str(logs[0]) in printed, printed
 
-    assert "worst-case" in subprocess.run(study, stdout=subprocess.PIPE, text=True, check=True, timeout=600).stdout
+    printed = subprocess.run(study, stdout=subprocess.PIPE, text=True, check=True, timeout=600).stdout
+    assert printed.startswith("Worst-case accuracy") and f"{out}/report.html" in printed
     rsbench.run(config="study.toml", model="rsnn", out="plain")
     assert tables(tmp_path / out) == tables(tmp_path / "plain")
     assert not [*tmp_path.rglob("ran")] and not any("touch" in file.read_text() for file in tmp_path.rglob("*.sh"))
