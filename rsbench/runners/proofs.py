@@ -20,7 +20,8 @@ from rsbench.core.digest import digest
 from rsbench.core.progress import progress_bar
 from rsbench.core.seeds import make_generator
 from rsbench.inputs.handles import probe_images
-from rsbench.runners.attacks import AttackRunner, Shard
+from rsbench.runners.attacks import AttackRunner
+from rsbench.runners.stored_attacks import Shard
 from rsbench.storage import keys
 
 log = logging.getLogger(__name__)

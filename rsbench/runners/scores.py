@@ -21,7 +21,8 @@ from rsbench.core.seeds import make_generator
 from rsbench.data.dataset import Split
 from rsbench.inputs.references import References, check_shape
 from rsbench.inputs.scores import score_name, score_names
-from rsbench.runners.attacks import AttackRunner, Shard
+from rsbench.runners.attacks import AttackRunner
+from rsbench.runners.stored_attacks import Shard
 from rsbench.storage import keys
 from rsbench.storage.store import Entry
 from rsbench.uq.attack import ScoreAttack

@@ -28,8 +28,9 @@ from rsbench.report.long_tail import accuracy_by_frequency
 from rsbench.report.notes import notes_on
 from rsbench.report.results import Results, tabulate, with_claim
 from rsbench.report.tables import read_table
-from rsbench.runners.attacks import FEW_WITNESSES, AttackRunner, shards_of
+from rsbench.runners.attacks import FEW_WITNESSES, AttackRunner
 from rsbench.runners.examples import saved
+from rsbench.runners.stored_attacks import shards_of
 
 log = logging.getLogger(__name__)
 _FALLBACK = ATTACKS["adaptive"]
