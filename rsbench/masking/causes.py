@@ -12,6 +12,7 @@ from rsbench.masking.evidence import Evidence
 _SHOWS = 1 / 3  # of the missed samples
 _CLOSES = 1 / 4
 _CLOSES_IF_CONFIDENT = 3 / 4
+_SURVIVES_UNBOUNDED = 3 / 4
 
 
 class Cause(NamedTuple):
@@ -27,10 +28,20 @@ def causes_of(evidence: Evidence, ablation: Ablation, is_rough: bool) -> list[Ca
     """
     found = [(share, cause) for share, cause in _specific(evidence, ablation) if share >= _CLOSES]
     found = found or [(share, cause) for share, cause in _misleading(evidence, ablation, is_rough) if share >= _CLOSES]
+    if not found:
+        return [*_unknown(evidence)]
     return [
         cause._replace(evidence=f"{cause.evidence}. That accounts for {share:.0%} of the gap")
         for share, cause in sorted(found, key=lambda pair: -pair[0])
     ]
+
+
+def _unknown(evidence: Evidence) -> Iterator[Cause]:
+    """An attack that is merely weak still succeeds once ε is no limit (Athalye et al. 2018)."""
+    attacked = evidence.attacked
+    if (share := attacked.unbounded[attacked.attack][attacked.missed].mean()) >= _SURVIVES_UNBOUNDED:
+        words = f"{share:.0%} of the samples that {attacked.attack} missed also survive it with no bound on ε"
+        yield Cause("an unknown cause", words, "check every step for a success, and add a black-box search")
 
 
 def _seen(evidence: Evidence, where: np.ndarray) -> str:

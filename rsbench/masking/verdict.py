@@ -67,7 +67,7 @@ def _judged(evidence: Evidence, ablation: Callable[[], Ablation], is_rough: bool
             remedy = f"Report the corrected figure. In your own attacks, {causes[0].remedy}."
             return "masked", "; ".join(cause.name for cause in causes), why, remedy
         why = f"Stronger attacks broke {missed} samples that {attacked.attack} missed, and no masking explains that."
-        return "weak-attack", "", why, "Report the corrected figure. More steps, targets and restarts suffice."
+        return "weak-attack", "", why, "Report the corrected figure. Give PGD more steps, targets and restarts."
     if nans := max(record.nan_outputs, *(found.flags.get("nan_output", 0) for found in record.attacks.values())):
         why = f"The outputs are NaN for {nans} samples, clean or attacked, which count as wrong."
         return "inconclusive", "NaN outputs", why, "Mend the model, and audit it again."

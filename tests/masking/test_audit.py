@@ -103,6 +103,22 @@ def test_the_cause_of_a_defence(plant, cause, net, digits):
     assert audit(plant(net), digits, draws=16).verdicts["cause"][0] == cause
 
 
+def test_an_attack_that_fails_at_any_eps_is_not_called_merely_weak():
+    class Corrected(nn.Module):
+        """It takes a margin above 1 for an attack, and gives the other class. The gradient does not show that."""
+
+        def forward(self, x):
+            margin = 40 * (x.flatten(1).mean(1) - 0.5)
+            margin = margin - 2 * margin.detach() * (margin.abs() > 1)
+            return torch.stack([-margin, margin], 1) / 2
+
+    y = torch.arange(60) % 2
+    x = (0.49 + 0.02 * y).view(-1, 1, 1, 1) + 0.02 * (torch.rand(60, 1, 8, 8) - 0.5)
+    row = audit(Corrected(), (x, y)).verdicts.iloc[0]
+    assert (row["reported_accuracy"], row["corrected_accuracy"]) == (1, 0)
+    assert (row["verdict"], row["cause"]) == ("masked", "an unknown cause")
+
+
 def test_a_confident_ensemble_of_log_probabilities_is_not_masked(net, digits):
     first, second = copy.deepcopy(net), copy.deepcopy(net)
     first[-1].weight.data *= 3
