@@ -21,7 +21,7 @@ from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.context import Context
 from rsbench.pipeline.registry import ELEMENTS, RUN, STAGES, settings_of, stage_type
 from rsbench.pipeline.stage import EvaluationStage, Stage
-from rsbench.report.paper.merge import REPORTED, shows_samples, write_report
+from rsbench.report.paper.merge import REPORTED, renew_report
 from rsbench.storage.folder import STUDY
 from rsbench.storage.store import Store
 from rsbench.tasks import TASKS, ElementTask
@@ -69,9 +69,10 @@ def plan(command: Command) -> tuple[Context, list[Stage]]:
     """The stages of the command, after the choice of focal sets if they need that. The context lists their units."""
     is_run, skipped = command.name == RUN, command.request.settings.skip
     names = [name for name in STAGES if STAGES[name].in_run and name not in skipped] if is_run else [command.name]
-    if isinstance(TASKS[command.request.settings.task], ElementTask) and command.name != "budget":
+    of_elements = isinstance(TASKS[command.request.settings.task], ElementTask)
+    if of_elements and command.name not in ("budget", "train"):
         names, is_run = [ELEMENTS], False
-    stages = [stage for name in names if (stage := stage_type(name)(name, command)).applies or not is_run]
+    stages = [stage for name in names if (stage := stage_type(name, of_elements)(name, command)).applies or not is_run]
     context = context_of(stages)
     if not context.needs.focal_sets and any(context.registry[name].uses_focal_sets for name in context.to_train):
         context = context_of(stages := [stage_type("budget")("budget", command), *stages])
@@ -172,9 +173,8 @@ def execute(command: str, request: Request, cache: Path | None = None) -> Any:
             _job, command, given, folder.path.absolute(), folder.store.root.absolute(), context.command.known_keys
         )
         result = dispatch(context.planned, job, executor)
-    had_report = (folder.path / "report.html").exists()
-    if command == RUN or (command in REPORTED and had_report):  # none is left out of date, or gains images
-        write_report(folder.path, images=not had_report or shows_samples(folder.path))
+    if command == RUN or (command in REPORTED and (folder.path / "report.html").exists()):
+        renew_report(folder.path)
     return result
 
 

@@ -60,12 +60,14 @@ STAGES = {
 }
 RUN, PREDICT = "run", "predict"
 ELEMENTS = "elements"
-"""The stage that takes the place of the others for masks and for several labels. It is no command."""
+"""The stage that takes the place of the evaluations for masks and for several labels. It is no command."""
+_OF_ELEMENTS = {ELEMENTS: "elements:ElementStage", "train": "elements:ElementTrainStage"}
 _SHARED = ("Data", "Models", "ImageFiles")
 
 
-def stage_type(name: str) -> Any:
-    module, _, kind = ("elements:ElementStage" if name == ELEMENTS else STAGES[name].location).partition(":")
+def stage_type(name: str, of_elements: bool = False) -> Any:
+    location = _OF_ELEMENTS[name] if of_elements and name in _OF_ELEMENTS else STAGES[name].location
+    module, _, kind = location.partition(":")
     return getattr(import_module(f"rsbench.stages.{module}"), kind)
 
 

@@ -25,8 +25,10 @@ from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.context import Context
 from rsbench.pipeline.preflight import check_inputs, check_threat
 from rsbench.pipeline.prerequisites import training_unit
+from rsbench.pipeline.registry import STAGES
 from rsbench.report.tables import eps_label
-from rsbench.runners.attacks import AttackRunner, shards_of
+from rsbench.runners.attacks import AttackRunner
+from rsbench.runners.stored_attacks import shards_of
 from rsbench.storage.folder import RunFolder
 from rsbench.threats import ThreatGrid
 
@@ -239,7 +241,7 @@ class EvaluationStage(Stage):
         if gone:
             flags = shlex.join(part for flag, values in back.items() for part in (flag, ",".join(map(str, values))))
             warning = "No longer in the tables: %s. Those results stay stored; to list them again, %s with %s."
-            log.warning(warning, "; ".join(gone), self.name, flags)
+            log.warning(warning, "; ".join(gone), self.name if self.name in STAGES else self.command.name, flags)
 
     def run(self) -> Any:
         self.models()  # all training comes first

@@ -11,14 +11,13 @@ from rsbench.attacks.ledger import WORST_CASE
 from rsbench.budgeting.choice import Budget
 from rsbench.report.audit import Audit
 from rsbench.report.results import Results
-from rsbench.report.tables import COLLAPSED, as_text, csv_bytes, eps_label, with_spread
+from rsbench.report.tables import CLEAN_FIGURES, COLLAPSED, as_text, csv_bytes, eps_label, with_spread
 from rsbench.report.uncertainty_text import Uncertainty
 
 _KEYS = ["model", "seed", "metric", "eps"]
-_CLEAN = ["accuracy", "macro_precision", "macro_recall", "macro_f1"]
 _EVIDENCE = ["error_auroc", "right_rejected", "ood_auroc", "joint_score"]
 _HEADLINES = (
-    *_CLEAN,
+    *CLEAN_FIGURES,
     *(f"accuracy:{WORST_CASE}", "(reported|corrected|certified|unbroken)_accuracy"),
     *("ood_auroc:.*:entropy", "error_auroc:entropy", "evidence:right_rejected"),
 )
@@ -80,7 +79,7 @@ def _parts(result: Any, attacks: Sequence[str]) -> Iterator[pd.DataFrame]:
     if isinstance(result, Budget):
         yield pd.DataFrame([{"model": "", "seed": 0, "metric": "sets", "eps": 0.0, "value": len(result.sets)}])
     elif isinstance(result, pd.DataFrame):
-        yield _melted(result.assign(collapsed=result["note"] == COLLAPSED), [*_CLEAN, COLLAPSED])
+        yield _melted(result.assign(collapsed=result["note"] == COLLAPSED), [*result.filter(CLEAN_FIGURES), COLLAPSED])
     elif isinstance(result, Results):
         own = result.accuracy[result.accuracy["attack"].isin(attacks)]
         yield own.assign(metric="accuracy:" + own["attack"], value=own["accuracy"])

@@ -87,6 +87,17 @@ class ElementResults:
         tables = {name: table for name, table in vars(self).items() if isinstance(table, pd.DataFrame)}
         return {f"{name}.csv": csv_bytes(table) for name, table in tables.items() if len(table)}
 
+    def measures(self) -> pd.DataFrame:
+        rows, keys = self.accuracy, ["model", "seed", "eps"]
+        parts = [
+            rows.assign(metric="accuracy:" + rows["attack"], value=rows["accuracy"]),
+            rows[rows["attack"] == WORST_CASE].melt(keys, [*self.figures], "metric"),
+            rows[rows["eps"] == 0].melt(keys, ["accuracy"], "metric"),
+        ]
+        if len(self.referral):
+            parts.append(self.referral.melt(keys, ["wrong_accepted", "referred"], "metric"))
+        return pd.concat(parts)
+
     def briefly(self) -> str:
         worst = self.accuracy[self.accuracy["attack"] == WORST_CASE]
         tables = element_tables(worst, self.referral, self.elements, {})[:2]

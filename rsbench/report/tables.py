@@ -16,6 +16,7 @@ from rsbench.attacks.targeted import is_targeted
 from rsbench.core.errors import InputError, summary
 from rsbench.threats import NORMS
 
+CLEAN_FIGURES = ("accuracy", "macro_precision", "macro_recall", "macro_f1", "miou", "dice", "f1", "exact_match")
 COLLAPSED, CERTIFIED = "collapsed", "certified_accuracy"
 NORM_NAMES = {name: norm.symbol for name, norm in NORMS.items()}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

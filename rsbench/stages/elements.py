@@ -6,6 +6,8 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, cast
 
+import pandas as pd
+
 from rsbench.attacks.attack import Attack
 from rsbench.core.compute import release_freed_memory
 from rsbench.core.digest import digest
@@ -23,6 +25,7 @@ from rsbench.pipeline.stage import EvaluationStage, Stage
 from rsbench.report.element_figures import element_figures
 from rsbench.report.elements import NO_THRESHOLD, ElementRecord, ElementResults, tabulate_elements
 from rsbench.runners.elements import ElementRunner
+from rsbench.stages.train import training_files
 from rsbench.storage.store import Entry
 from rsbench.tasks import TASKS, ElementTask
 from rsbench.threats import L2, Linf
@@ -118,3 +121,19 @@ class ElementStage(EvaluationStage):
     def record(self, result: ElementResults) -> dict[str, Any]:
         shards = self.runner(*next(iter(self.context.datasets()))).shards
         return super().record(result) | {"notes": result.notes, "test": digest([shard.fingerprint for shard in shards])}
+
+
+class ElementTrainStage(ElementStage):
+    """It has files of its own, and so leaves the attacks' tables as they are."""
+
+    def tabulate(self, values: Sequence[ElementRecord]) -> Any:
+        return super().tabulate(values).accuracy.drop(columns=["attack", "norm", "eps"]).assign(note="")
+
+    def files(self, result: pd.DataFrame) -> dict[str, bytes]:
+        return training_files(result, self.models())
+
+    def figures(self, result: Any) -> dict[str, bytes]:
+        return {}
+
+    def record(self, result: Any) -> dict[str, Any]:
+        return {"models": [model.listed for model in self.models()]}

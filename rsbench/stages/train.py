@@ -9,15 +9,22 @@ import pandas as pd
 
 from rsbench.core.errors import InputError
 from rsbench.execution.units import Unit
+from rsbench.inputs.handles import ModelHandle
 from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.stage import EvaluationStage, Stage
 from rsbench.report.notes import lost_classes
 from rsbench.report.results import clean_table
-from rsbench.report.tables import csv_bytes
+from rsbench.report.tables import CLEAN_FIGURES, csv_bytes
 from rsbench.runners.attacks import AttackRunner
 from rsbench.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+
+def training_files(clean: pd.DataFrame, models: Sequence[ModelHandle]) -> dict[str, bytes]:
+    notes = sorted((model.name, model.seed, *note) for model in models for note in model.notes)
+    training = pd.DataFrame(notes, columns=["model", "seed", "epoch", "metric", "value"])
+    return {"clean.csv": csv_bytes(clean)} | ({"training.csv": csv_bytes(training)} if notes else {})
 
 
 class TrainStage(EvaluationStage):
@@ -48,15 +55,13 @@ class TrainStage(EvaluationStage):
         return clean_table(self.dataset.name, records)
 
     def files(self, result: pd.DataFrame) -> dict[str, bytes]:
-        notes = sorted((model.name, model.seed, *note) for model in self.models() for note in model.notes)
-        training = pd.DataFrame(notes, columns=["model", "seed", "epoch", "metric", "value"])
-        return {"clean.csv": csv_bytes(result)} | ({"training.csv": csv_bytes(training)} if notes else {})
+        return training_files(result, self.models())
 
     def record(self, result: pd.DataFrame) -> dict[str, Any]:
         return {"models": super().record(result)["models"]}
 
     @staticmethod
     def describe(result: pd.DataFrame, folder: RunFolder) -> str:
-        shown = result[["model", "seed", "n", "accuracy", "macro_precision", "macro_recall", "macro_f1", "note"]]
+        shown = result.filter(["model", "seed", "n", *CLEAN_FIGURES, "note"])
         where = f"The table is {folder.path / 'clean.csv'}, and the weights are in {folder.store.root}."
         return f"{shown.to_string(index=False, float_format='{:.2%}'.format)}\n\n{where}"

@@ -61,6 +61,12 @@ def memory(content: Card, stages: Container[str], data: Any) -> Card:
     return content
 
 
+def report_options(folder: Path) -> Card:
+    """A report did not record them. One that has no pictures of samples must not gain any."""
+    images = not (folder / "report.html").exists() or any(folder.glob("report/example_*.png"))
+    return {"images": images, "baseline": None, "names": {}}
+
+
 def is_intact_without_checksum(name: str, content: bytes) -> bool:
     """Only a table's cut-off line shows."""
     return not name.endswith(".csv") or content.endswith(b"\n")

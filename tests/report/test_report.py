@@ -100,9 +100,10 @@ def test_a_report_opens_offline_and_names_stay_text_in_every_format(project, cli
     if shutil.which("pdflatex"):
         subprocess.run(["pdflatex", "-halt-on-error", "report.tex"], cwd="out/report", check=True, capture_output=True)
 
-    cli("report", "out", "--no-images")
+    cli("report", "out", "--no-images", "--name", f"{NAMES[0]}=Ours")
     cli("attack", "--out", "out", "--attack", "noise")
     page = Page("out/report.html")
+    assert "Ours" in page.text
     assert "noise" in page.text and "Adversarial examples" not in page.text and not [*Path("out").rglob("example_*")]
 
 
@@ -146,3 +147,19 @@ def test_a_report_of_two_norms_has_the_tables_for_a_paper_and_compiles(cli, trai
     if not shutil.which("pdflatex"):
         pytest.skip("no pdflatex")
     subprocess.run(["pdflatex", "-halt-on-error", "report.tex"], cwd="paper/report", check=True, capture_output=True)
+
+
+def test_a_renewed_report_keeps_its_options_for_the_models_that_are_left():
+    settings = {"backbone": "mlp", "epochs": 1, "limit": 8, "eps": 0.3, "attack": "fgsm", "out": "out"}
+    rsbench.attack(model="cnn,edl,mc-dropout", **settings)
+    page = rsbench.write_report("out", baseline="edl", names={"cnn": "Ours", "edl": "Theirs"})
+    pairs = Path("out/report/pairs.csv").read_bytes()
+    rsbench.attack(out="out")
+    assert Path("out/report/pairs.csv").read_bytes() == pairs and "Theirs" in page.read_text()
+    rsbench.attack(out="out", model="cnn")
+    assert "Ours" in page.read_text() and "Theirs" not in page.read_text()
+    for images in (True, False):  # as an earlier release left it
+        rsbench.write_report("out", images=images)
+        Path("out/report/options.json").unlink()
+        rsbench.attack(out="out")
+        assert any(Path("out/report").glob("example_*")) == images

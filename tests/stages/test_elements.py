@@ -212,6 +212,16 @@ def test_several_target_columns_train_a_beta_for_each_label(cli):
     assert worst["accuracy"].tolist() == pytest.approx([1, 0.8] * 2, abs=0.08)
     assert rsbench.predict("rows.csv", out="runs/rows")["label"][:2].tolist() == ["p", "q"]
 
+    attacked = Path("runs/rows/accuracy.csv").read_bytes()
+    assert "exact_match" in cli("train", "--out", "runs/rows")
+    assert rsbench.train(out="runs/rows")["accuracy"].tolist() == pytest.approx(worst["accuracy"][::2].tolist())
+    assert Path("runs/rows/accuracy.csv").read_bytes() == attacked and Path("runs/rows/clean.csv").exists()
+    assert "again, attack with --model cnn,edl" in cli("attack", "--out", "runs/rows", "--model", "cnn")
+
+    grid = rsbench.attack(out="runs/rows", epochs=[1, 15]).table.set_index(["epochs", "metric", "eps"])["mean"]
+    assert grid["15", "accuracy:worst-case", 0.1] == pytest.approx(worst["accuracy"].iloc[1])
+    assert "exact_match" in str(rsbench.train(out="runs/rows", epochs=[1, 15]))
+
 
 @pytest.mark.parametrize(
     ("call", "settings", "cause"),

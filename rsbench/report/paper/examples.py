@@ -9,7 +9,7 @@ from rsbench.report.paper.data import Example, ReportData
 from rsbench.report.tables import eps_label
 from rsbench.threats import NORMS
 
-TITLE = "Adversarial examples"
+_TITLE = "Adversarial examples"
 _MEANING = "An adversarial example is a test sample that an attack has changed, within ε, so that the model is wrong."
 
 
@@ -24,7 +24,7 @@ def examples(data: ReportData) -> Iterator[Section]:
         caption = "Test samples that the model gets wrong after these changes."
         if norm.takes_text:
             caption += " A change may alter the meaning, so judge whether the clean answer is still the right one."
-        yield Section(TITLE, [_MEANING], tables=[Table("examples", caption, header, rows, labels=5)])
+        yield Section(_TITLE, [_MEANING], tables=[Table("examples", caption, header, rows, labels=5)])
     elif images := [one for one in found if one.clean.ndim == 3]:
         pictures = []
         for place, one in enumerate(images):
@@ -33,7 +33,7 @@ def examples(data: ReportData) -> Iterator[Section]:
             caption += f"{norm.allows.format(eps_label(one.eps))}. The attack was {one.attack}."
             pictures.append(Picture(f"example_{place}", caption, _three_panels(one)))
         words = f"{_MEANING} The middle picture shows the change with its contrast raised, where grey means none."
-        yield Section(TITLE, [words], pictures=pictures)
+        yield Section(_TITLE, [words], pictures=pictures)
 
 
 def _answers(example: Example) -> list[str]:

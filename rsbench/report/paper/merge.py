@@ -17,12 +17,11 @@ from rsbench.report.layout import display_name
 from rsbench.report.paper import elements
 from rsbench.report.paper.changes import changes_of
 from rsbench.report.paper.data import Example, ReportData, Source
-from rsbench.report.paper.examples import TITLE
 from rsbench.report.paper.formats import report_files
 from rsbench.report.tables import read_table
-from rsbench.storage import keys
-from rsbench.storage.files import write_atomically
-from rsbench.storage.folder import RunFolder
+from rsbench.storage import keys, migrations
+from rsbench.storage.files import json_bytes, write_atomically
+from rsbench.storage.folder import FOLDER_FORMAT, RunFolder
 from rsbench.storage.store import Store
 
 REPORTED = ("attack", "audit", "uncertainty", "certify", elements.STAGE)
@@ -33,6 +32,7 @@ _TABLES = (
 )
 _SAME_MODEL_DESPITE = {"model", "seeds", "data", "device", "batch_size", "save_adversarial", *Execution.model_fields}
 _EXAMPLES = 2  # of each model
+_OPTIONS = "report/options.json"
 
 
 def write_report(
@@ -59,16 +59,23 @@ def write_report(
     shown = _display_names(sources, names or {}, baseline)
     parts = [ReportData(group, shown, baseline) for group in by_norm]
     place = Path(out or (folders[0] if folders else "runs/digits"))
-    files = {place / name: content for name, content in report_files(parts).items()}
+    options = {"format": FOLDER_FORMAT, "images": images, "baseline": baseline, "names": dict(names or {})}
+    files = {place / name: content for name, content in ({_OPTIONS: json_bytes(options)} | report_files(parts)).items()}
     write_atomically(files)
     for stale in {*place.glob("report/example_*.png"), *place.glob("report/masks_*.png")} - files.keys():
         stale.unlink()
     return place / "report.html"
 
 
-def shows_samples(place: Path) -> bool:
-    """Whether the report there has examples, as pictures or as a table."""
-    return any(place.glob("report/*_0.png")) or f">{TITLE}</h2>".encode() in (place / "report.html").read_bytes()
+def renew_report(path: Path) -> None:
+    """Write the folder's report with the options of its last one, as far as those name models that it still has."""
+    folder = RunFolder(path)
+    options = folder.read(_OPTIONS) or migrations.report_options(path)
+    stages = (stage for name, stage in folder.stages.items() if name in REPORTED)
+    models = {model["name"] for stage in stages for model in stage["models"]}
+    names = {model: name for model, name in options["names"].items() if model in models}
+    baseline = options["baseline"] if options["baseline"] in models else None
+    write_report(path, images=options["images"], baseline=baseline, names=names)
 
 
 def read_source(folder: Path, name: str, images: bool) -> Source:
