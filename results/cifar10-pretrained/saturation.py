@@ -13,6 +13,7 @@ from rsbench.config.request import Request
 from rsbench.core.seeds import derive_seed, make_generator
 from rsbench.data.dataset import as_pixels
 from rsbench.models.competitor import Role
+from rsbench.pipeline.command import Command, Needs
 from rsbench.pipeline.context import Context
 
 STUDY = Path("results/cifar10-pretrained")
@@ -47,7 +48,7 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     given = {"data": flags.cifar10, "data_root": str(flags.data_root), "model": "rsnn"}
     given |= RECIPES[flags.recipe] | {"epochs": max(flags.attack_after)}  # the rate is constant, so epochs only stop it
-    context = Context("train", Request(given, flags.cache, STUDY / "settings.toml", forget=True))
+    context = Context.of(Command("train", Request(given, flags.cache, STUDY / "settings.toml", forget=True)), Needs())
     cache, role = context.checkpoints, Role("rsnn", "rsnn")
     model, test, n = cache.untrained(role, 0), cache.dataset.test, context.settings.limit
     inputs, labels = as_pixels(cache.inputs(model, test).images(), context.device), test.labels.to(context.device)
