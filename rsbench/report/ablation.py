@@ -79,7 +79,9 @@ def _parts(result: Any, attacks: Sequence[str]) -> Iterator[pd.DataFrame]:
     if isinstance(result, Budget):
         yield pd.DataFrame([{"model": "", "seed": 0, "metric": "sets", "eps": 0.0, "value": len(result.sets)}])
     elif isinstance(result, pd.DataFrame):
-        yield _melted(result.assign(collapsed=result["note"] == COLLAPSED), [*result.filter(CLEAN_FIGURES), COLLAPSED])
+        yield _melted(result, [*result.filter(CLEAN_FIGURES)])
+        if "note" in result:  # masks and several labels have no check for a collapse
+            yield _melted(result.assign(collapsed=result["note"] == COLLAPSED), [COLLAPSED])
     elif isinstance(result, Results):
         own = result.accuracy[result.accuracy["attack"].isin(attacks)]
         yield own.assign(metric="accuracy:" + own["attack"], value=own["accuracy"])

@@ -127,7 +127,7 @@ class ElementTrainStage(ElementStage):
     """It has files of its own, and so leaves the attacks' tables as they are."""
 
     def tabulate(self, values: Sequence[ElementRecord]) -> Any:
-        return super().tabulate(values).accuracy.drop(columns=["attack", "norm", "eps"]).assign(note="")
+        return super().tabulate(values).accuracy.drop(columns=["attack", "norm", "eps"])
 
     def files(self, result: pd.DataFrame) -> dict[str, bytes]:
         return training_files(result, self.models())

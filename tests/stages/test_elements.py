@@ -220,7 +220,8 @@ def test_several_target_columns_train_a_beta_for_each_label(cli):
 
     grid = rsbench.attack(out="runs/rows", epochs=[1, 15]).table.set_index(["epochs", "metric", "eps"])["mean"]
     assert grid["15", "accuracy:worst-case", 0.1] == pytest.approx(worst["accuracy"].iloc[1])
-    assert "exact_match" in str(rsbench.train(out="runs/rows", epochs=[1, 15]))
+    trained = rsbench.train(out="runs/rows", epochs=[1, 15])
+    assert "exact_match" in str(trained) and set(trained.table["metric"]) == {"accuracy", "f1", "exact_match"}
 
 
 @pytest.mark.parametrize(
